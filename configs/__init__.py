@@ -1,0 +1,1 @@
+"""Shipped recipes, overlays and sweeps; installed as `slicewise.configs`."""

@@ -1,0 +1,1 @@
+"""LightningDataModules: from a table of slices to batches."""

@@ -1,0 +1,1 @@
+"""Recipes as LightningModules: an extractor plus a head."""

@@ -1,0 +1,1 @@
+"""Classify brain MRI slices, with a score that holds on new patients."""

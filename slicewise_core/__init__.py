@@ -1,0 +1,1 @@
+"""The library under Slicewise. It imports neither Lightning nor W&B."""

@@ -1,0 +1,1 @@
+"""Readers, manifests, patient groups, splits, the cache and phantoms."""

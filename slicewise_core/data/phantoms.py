@@ -1,0 +1,63 @@
+"""Synthetic head slices for the demo and the tests. They are drawings, not anatomy."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from slicewise_core.files import write_csv
+
+CLASSES = ("alzheimer", "normal", "stroke", "tumour")
+
+
+def draw_subject(label: str, slices: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """Draw (slices, size, size) neighbouring uint8 slices of one made-up head."""
+    y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j]
+    z = 0.04 * (np.arange(slices) - slices / 2)[:, None, None]
+
+    def radius(centre: Sequence[float], height: float, width: float) -> np.ndarray:
+        return np.sqrt(((y - centre[0]) / height) ** 2 + ((x - centre[1]) / width) ** 2 + z**2)
+
+    head = radius(rng.uniform(-0.03, 0.03, 2), rng.uniform(0.82, 0.92), rng.uniform(0.66, 0.78))
+    # The folds are the subject's own, so that neighbours resemble each other and nobody else.
+    waves = rng.normal(0, (9, 9, 5), (16, 3))
+    folds = sum(np.sin(a * y + b * x + c * z + rng.uniform(0, 7)) for a, b, c in waves)
+    image = np.select([head < 0.86, head < 0.92, head < 1], [110 + 7 * folds, 15, 225], 0.0)
+
+    ventricle = rng.uniform(0.9, 1.1) * (2 if label == "alzheimer" else 1)
+    for side in (-0.09, 0.09):
+        image[radius((0, side * ventricle), 0.2 * ventricle, 0.055 * ventricle) < 1] = 25
+    lesion = (rng.uniform(-0.25, 0.25), rng.choice([-1, 1]) * rng.uniform(0.28, 0.36))
+    if label == "tumour":
+        extent = rng.uniform(0.16, 0.22)
+        image[radius(lesion, extent, extent) < 1] = 215
+    if label == "stroke":
+        image[radius(lesion, rng.uniform(0.28, 0.36), 0.15) < 1] = 55
+    return np.clip(image + rng.normal(0, 4, image.shape) * (head < 1), 0, 255).astype(np.uint8)
+
+
+def write_phantoms(
+    folder: Path,
+    *,
+    subjects: int = 12,
+    slices: int = 4,
+    size: int = 96,
+    classes: Sequence[str] = CLASSES,
+    seed: int = 0,
+) -> Path:
+    """Write `subjects` heads per class into class folders, and return their manifest's path."""
+    rng = np.random.default_rng(seed)
+    rows = []
+    for label in classes:
+        (folder / label).mkdir(parents=True, exist_ok=True)
+        for number in range(subjects):
+            subject = f"{label}-{number:03d}"
+            for index, pixels in enumerate(draw_subject(label, slices, size, rng)):
+                path = f"{label}/{subject}_{index}.png"
+                Image.fromarray(pixels).save(folder / path)
+                rows.append((path, label, subject))
+    manifest = folder / "manifest.csv"
+    write_csv(manifest, pd.DataFrame(rows, columns=["path", "label", "subject"]))
+    return manifest

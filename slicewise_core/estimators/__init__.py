@@ -1,0 +1,1 @@
+"""scikit-learn-compatible heads, kernels and selectors."""

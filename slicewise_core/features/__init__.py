@@ -1,0 +1,1 @@
+"""Extractors: modules that turn slices into named features."""

@@ -1,0 +1,32 @@
+"""What every extractor is."""
+
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from slicewise_core.data.options import View
+from slicewise_core.specs import Configurable
+
+
+class Extractor(Configurable, nn.Module):
+    """Turns a batch of slices into one row of named features each.
+
+    A row must not depend on the other slices in its batch, because rows are cached singly.
+
+    Attributes:
+        version: Raise it when the values change, so that cached ones are not used.
+        view: The form in which `forward` gets its slices.
+        feature_names: One name per column.
+        bytes_per_pixel: About the peak working memory; batches are sized by it.
+        trainable: Whether the extractor is fitted to the training part before it is frozen.
+    """
+
+    version: ClassVar[int] = 1
+    view: View = View()
+    feature_names: list[str]
+    bytes_per_pixel: int = 64
+    trainable: bool = False
+
+    def forward(self, slices: Tensor, masks: Tensor | None = None) -> Tensor:
+        """Map (B, 1, H, W) slices, and boolean masks of that shape, to finite (B, F) features."""
+        raise NotImplementedError

@@ -1,0 +1,60 @@
+"""Writing outputs: atomically, and so that a spreadsheet reads text as text."""
+
+import json
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from slicewise_core.errors import SlicewiseError
+
+# A plain number such as the label -1 is no formula. Leading apostrophes count, so that
+# escaping can be undone.
+_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?$)'*[=+\-@\t\r]")
+
+
+@contextmanager
+def atomic_path(target: Path) -> Iterator[Path]:
+    """Yield a path to write to; it replaces `target` only once the block has succeeded."""
+    partial = target.with_name(f".partial-{uuid.uuid4().hex[:12]}{target.suffix}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise SlicewiseError(f"Cannot write {target}: {error.strerror or error}") from error
+
+
+def write_text(target: Path, text: str) -> None:
+    with atomic_path(target) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(target: Path, content: Any) -> None:
+    write_text(target, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def escape_formula(cell: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def unescape_formula(cell: str) -> str:
+    """Undo `escape_formula`."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def write_csv(target: Path, table: pd.DataFrame) -> None:
+    text_columns = table.select_dtypes(exclude=["number", "bool"]).columns
+    escaped = table.assign(**{name: table[name].map(escape_formula) for name in text_columns})
+    with atomic_path(target) as partial:
+        escaped.rename(columns=escape_formula).to_csv(
+            partial, index=False, errors="backslashreplace"
+        )

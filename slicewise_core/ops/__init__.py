@@ -1,0 +1,1 @@
+"""Pure batched tensor functions that serve CPU and CUDA alike."""
