@@ -1,0 +1,58 @@
+"""Fitting with patient groups, which scikit-learn's `Pipeline` does not pass on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.utils.validation import has_fit_parameter
+
+# An estimator, or a list of steps that stands for a pipeline.
+Estimator = Any
+
+
+def fit_estimator(
+    estimator: Estimator,
+    X: np.ndarray,
+    y: np.ndarray,
+    groups: np.ndarray | None = None,
+    seed: int | None = None,
+) -> Estimator:
+    """Fit a copy. Whatever takes `groups` gets them; an unset `random_state` becomes `seed`."""
+    copy = clone(make_pipeline(*estimator) if isinstance(estimator, list | tuple) else estimator)
+    unset = [
+        name
+        for name, value in copy.get_params().items()
+        if name.rpartition("__")[2] == "random_state" and value is None
+    ]
+    copy.set_params(**dict.fromkeys(unset, seed))
+    _fit_in_place(copy, X, y, groups)
+    return copy
+
+
+def fit_steps(
+    steps: Sequence[Estimator],
+    X: np.ndarray,
+    y: np.ndarray,
+    groups: np.ndarray | None = None,
+    seed: int | None = None,
+) -> Pipeline:
+    """Fit copies of `steps`, each on the output of the one before."""
+    return fit_estimator(list(steps), X, y, groups, seed)
+
+
+def _fit_in_place(
+    estimator: Estimator, X: np.ndarray, y: np.ndarray, groups: np.ndarray | None
+) -> None:
+    if isinstance(estimator, Pipeline):
+        *transformers, last = [step for _, step in estimator.steps]
+        for step in transformers:
+            if step not in (None, "passthrough"):
+                _fit_in_place(step, X, y, groups)
+                X = step.transform(X)
+        _fit_in_place(last, X, y, groups)
+    elif has_fit_parameter(estimator, "groups"):
+        estimator.fit(X, y, groups=groups)
+    else:
+        estimator.fit(X, y)

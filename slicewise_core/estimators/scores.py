@@ -1,0 +1,36 @@
+"""Comparable class scores from any classifier."""
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax
+
+from slicewise_core.estimators.pipeline import Estimator
+
+# Trees and neighbours give probabilities of exactly 0, whose logarithm no temperature can move.
+_FLOOR = 1e-4
+
+
+def class_logits(classifier: Estimator, X: np.ndarray, n_classes: int) -> np.ndarray:
+    """Give (N, n_classes) logits for labels 0..K-1, with -inf for a class that it never saw."""
+    if hasattr(classifier, "predict_proba"):
+        scores = np.log(classifier.predict_proba(X).astype(np.float64) + _FLOOR)
+    else:
+        scores = classifier.decision_function(X)
+        if scores.ndim == 1:
+            scores = np.outer(scores, [-0.5, 0.5])
+    logits = np.full((len(X), n_classes), -np.inf)
+    logits[:, classifier.classes_] = scores
+    return logits
+
+
+def fit_sharpness(logits: np.ndarray, y: np.ndarray) -> float:
+    """Find the factor on `logits`, an inverse temperature, that gives the least log loss."""
+    seen = np.isfinite(logits[0])
+    targets = np.eye(len(seen))[y][:, seen]
+    # One made-up row of no class keeps the factor finite when no validation row is wrong.
+    targets = (targets * len(y) + 1 / seen.sum()) / (len(y) + 1)
+
+    def loss(log_factor: float) -> float:
+        return -np.sum(targets * log_softmax(np.exp(log_factor) * logits[:, seen], axis=1))
+
+    return float(np.exp(minimize_scalar(loss, bounds=(-12, 8), method="bounded").x))
