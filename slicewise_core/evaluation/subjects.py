@@ -1,0 +1,49 @@
+"""One prediction per subject, from the mean of its slices' probabilities."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from slicewise_core.evaluation.outcomes import probability_columns, require_columns
+
+
+def _text(predictions: pd.DataFrame, column: str) -> np.ndarray:
+    if column not in predictions:
+        return np.full(len(predictions), "", dtype=object)
+    return predictions[column].astype(object).fillna("").astype(str).to_numpy(dtype=object)
+
+
+def subject_keys(predictions: pd.DataFrame) -> pd.DataFrame:
+    """Each slice's `subject`. Where none is known its group stands in, and `inferred` is set."""
+    known = _text(predictions, "subject")
+    inferred = known == ""
+    return pd.DataFrame(
+        {"subject": np.where(inferred, _text(predictions, "group"), known), "inferred": inferred}
+    )
+
+
+def pool_subjects(predictions: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
+    """Average the probabilities of each subject's slices, and predict the likeliest class.
+
+    Slices with neither subject nor group are left out, and so are subjects whose label varies.
+
+    Returns:
+        The columns subject, inferred, slices, prediction and p_<class>, and those of label, group
+        and fold that `predictions` has. The fold is blank for a subject that lies in several.
+    """
+    columns = probability_columns(classes)
+    require_columns(predictions, columns)
+    carried = [name for name in ("label", "group", "fold") if name in predictions]
+    table = subject_keys(predictions).join(predictions[columns + carried].reset_index(drop=True))
+    subjects = table[table["subject"] != ""].groupby(["subject", "inferred"], sort=False)
+
+    pooled = subjects[columns].mean().join(subjects[carried].first())
+    likeliest = pooled[columns].to_numpy().argmax(axis=1)
+    pooled.insert(0, "prediction", np.array(classes, dtype=object)[likeliest])
+    pooled.insert(0, "slices", subjects.size())
+    if "fold" in carried:
+        pooled["fold"] = pooled["fold"].astype(str).where(subjects["fold"].nunique() == 1, "")
+    if "label" in carried:
+        pooled = pooled[subjects["label"].nunique() == 1]
+    return pooled.reset_index()

@@ -1,0 +1,87 @@
+"""A run's report.html."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from slicewise_core.evaluation.outcomes import Outcomes
+from slicewise_core.files import write_text
+from slicewise_core.report.page import render, thumbnail_uri
+from slicewise_core.report.plots import coverage_plot, reliability_plot, roc_plot, training_plots
+
+MISTAKES_SHOWN = 12
+_MISTAKES_PER_GROUP = 2
+
+Thumbnails = Callable[[np.ndarray], np.ndarray]
+
+
+def write_run_report(
+    path: Path,
+    *,
+    title: str,
+    metrics: dict[str, Any],
+    predictions: pd.DataFrame,
+    classes: Sequence[str],
+    thumbnails: Thumbnails,
+    notes: Sequence[str],
+    findings: Sequence[str],
+    history: pd.DataFrame,
+    config: str,
+) -> None:
+    """Write one HTML file that needs no network and no script.
+
+    Args:
+        path: The file to write.
+        title: The page's heading.
+        metrics: What `evaluate` gave for `predictions`. It may also hold "members" (scores by
+            name) and "unseen" (the metrics of the slices that were not in training).
+        predictions: The scored predictions.
+        classes: The model's classes.
+        thumbnails: Maps row positions in `predictions` to (N, 1, H, W) uint8 pixels.
+        notes: Sentences that qualify the score, shown above it.
+        findings: Sentences from the data audit.
+        history: The columns fold, stage, epoch, metric and value; it may be empty.
+        config: The run's settings as YAML.
+    """
+    outcomes = Outcomes.from_table(predictions, classes)
+    page = render(
+        "run.html",
+        title=title,
+        metrics=metrics,
+        classes=classes,
+        notes=notes,
+        findings=findings,
+        plots=[
+            roc_plot(outcomes, classes, metrics["per_class"]),
+            reliability_plot(outcomes),
+            coverage_plot(outcomes),
+        ],
+        training=training_plots(history),
+        n_mistakes=int((~outcomes.correct).sum()),
+        mistakes=_worst_mistakes(predictions, outcomes, thumbnails),
+        config=config,
+    )
+    write_text(path, page)
+
+
+def _worst_mistakes(
+    predictions: pd.DataFrame, outcomes: Outcomes, thumbnails: Thumbnails
+) -> list[dict[str, Any]]:
+    wrong = np.flatnonzero(~outcomes.correct)
+    if len(wrong) == 0:
+        return []
+    wrong = wrong[np.argsort(-outcomes.confidence[wrong], kind="stable")]
+    # One patient's neighbouring slices would otherwise fill the gallery.
+    repeats = pd.Series(wrong).groupby(outcomes.groups[wrong]).cumcount().to_numpy()
+    chosen = np.argsort(repeats >= _MISTAKES_PER_GROUP, kind="stable")[:MISTAKES_SHOWN]
+    rows = wrong[np.sort(chosen)]
+    in_volume = predictions["path"].isin(predictions["path"][predictions["slice"] > 0])
+    shown = predictions.iloc[rows].assign(
+        confidence=outcomes.confidence[rows],
+        in_volume=in_volume.to_numpy()[rows],
+        uri=[thumbnail_uri(pixels) for pixels in thumbnails(rows)],
+    )
+    return [row.to_dict() for _, row in shown.iterrows()]
