@@ -1,0 +1,32 @@
+"""How large an input may be. Headers are checked, so a refusal comes before any unpacking."""
+
+import math
+from collections.abc import Sequence
+
+from slicewise_core.errors import SlicewiseError
+
+MAX_SLICE_PIXELS = 6000 * 6000
+MAX_VOLUME_SIDE = 6000
+MAX_VOXELS = 512 * 512 * 1024
+MAX_BYTES = 2**30
+MAX_MANIFEST_BYTES = 2**28
+
+
+def check_shape(shape: Sequence[int], bytes_per_value: int = 1) -> None:
+    """Refuse a slice or a volume that is too large. Axes of length 1 do not count."""
+    sides = [int(side) for side in shape if side != 1]
+    count, described = math.prod(sides), " × ".join(map(str, sides))
+    if min(sides, default=1) < 1:
+        raise SlicewiseError("it holds no pixels")
+    if len(sides) <= 2 and count > MAX_SLICE_PIXELS:
+        raise SlicewiseError(f"{described} is past the limit of {MAX_SLICE_PIXELS:,} pixels")
+    if len(sides) > 2 and (count > MAX_VOXELS or max(sides) > MAX_VOLUME_SIDE):
+        raise SlicewiseError(
+            f"{described} is past the limit of {MAX_VOXELS:,} voxels and {MAX_VOLUME_SIDE:,} a side"
+        )
+    check_bytes(count * bytes_per_value)
+
+
+def check_bytes(count: int, limit: int = MAX_BYTES) -> None:
+    if count > limit:
+        raise SlicewiseError(f"its content is past the limit of {limit // 2**20:,} MiB")

@@ -1,0 +1,30 @@
+"""Reading ahead in threads. Decoders, hashes and SQLite all release the GIL."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+# Past this, threads mostly wait for the GIL, and each may hold a volume.
+_MOST_THREADS = 8
+
+
+def map_ahead(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
+    """Like `map`, in threads, and only a few jobs ahead of whoever takes the results."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = min(cores or 1, _MOST_THREADS)
+    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(threads, "slicewise-read")
+    try:
+        for job in jobs:
+            pending.append(pool.submit(work, job))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
