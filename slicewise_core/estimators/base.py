@@ -1,7 +1,10 @@
 """The input checks that our estimators share."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -23,6 +26,16 @@ def check_positive(**settings: float) -> None:
             raise EstimatorError(f"{name} must be a number above 0, not {value!r}.")
 
 
+def check_sizes(sizes: Sequence[int]) -> None:
+    if not isinstance(sizes, list | tuple) or min(sizes, default=0) < 1:
+        raise EstimatorError(f"sizes must list one or more numbers from 1 up, not {sizes!r}.")
+
+
+def check_members(members: object) -> None:
+    if not isinstance(members, dict) or not members:
+        raise EstimatorError("members must map one or more names to classifiers.")
+
+
 def check_training_data(
     estimator: BaseEstimator, X: np.ndarray, y: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -38,6 +51,15 @@ def check_training_data(
 def check_new_data(estimator: BaseEstimator, X: np.ndarray) -> np.ndarray:
     check_is_fitted(estimator)
     return validate_data(estimator, X, reset=False, dtype=[np.float64, np.float32])
+
+
+class NeedsLabels(BaseEstimator):
+    """A transformer that learns from the classes."""
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        return tags
 
 
 class Classifier(ClassifierMixin, BaseEstimator):

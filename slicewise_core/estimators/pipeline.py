@@ -12,6 +12,13 @@ from sklearn.utils.validation import has_fit_parameter
 Estimator = Any
 
 
+def as_estimator(estimator: Estimator) -> Estimator:
+    """Turn a list of steps, and any list among them, into a pipeline."""
+    if isinstance(estimator, list | tuple):
+        return make_pipeline(*map(as_estimator, estimator))
+    return estimator
+
+
 def fit_estimator(
     estimator: Estimator,
     X: np.ndarray,
@@ -20,7 +27,7 @@ def fit_estimator(
     seed: int | None = None,
 ) -> Estimator:
     """Fit a copy. Whatever takes `groups` gets them; an unset `random_state` becomes `seed`."""
-    copy = clone(make_pipeline(*estimator) if isinstance(estimator, list | tuple) else estimator)
+    copy = clone(as_estimator(estimator))
     unset = [
         name
         for name, value in copy.get_params().items()

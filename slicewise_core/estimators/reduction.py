@@ -6,13 +6,13 @@ from typing import Self
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.decomposition import PCA, FastICA
-from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
 from slicewise_core.estimators.base import (
-    EstimatorError,
+    NeedsLabels,
     check_new_data,
     check_positive,
+    check_sizes,
     check_training_data,
 )
 from slicewise_core.estimators.pipeline import Estimator, fit_estimator
@@ -106,7 +106,7 @@ class CappedICA(_Projection):
         return self
 
 
-class ValidatedPCA(_Projection):
+class ValidatedPCA(_Projection, NeedsLabels):
     """PCA of the size at which a classifier does best on held-out patients.
 
     Args:
@@ -132,8 +132,7 @@ class ValidatedPCA(_Projection):
         self.random_state = random_state
 
     def fit(self, X: np.ndarray, y: np.ndarray, groups: np.ndarray | None = None) -> Self:
-        if not self.sizes or min(self.sizes) < 1:
-            raise EstimatorError("sizes must list one or more numbers of components, from 1 up.")
+        check_sizes(self.sizes)
         X, y, _ = check_training_data(self, X, y)
         groups, seed = group_codes(groups, len(y)), self.random_state
         judge = judge_or_default(self.estimator)
@@ -154,8 +153,3 @@ class ValidatedPCA(_Projection):
         best = sizes[int(np.argmax(scores))]
         self.mean_, self.components_ = _principal_axes(X, best, self.whiten, seed)
         return self
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.required = True
-        return tags

@@ -7,7 +7,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 
 from slicewise_core.estimators.base import check_new_data, check_training_data
-from slicewise_core.estimators.pipeline import Estimator, fit_estimator
+from slicewise_core.estimators.pipeline import Estimator, as_estimator, fit_estimator
 from slicewise_core.estimators.validation import group_codes
 
 
@@ -39,20 +39,16 @@ class Resampled(ClassifierMixin, BaseEstimator):
         self.estimator_ = fit_estimator(self.estimator, X[rows], y[rows], groups, self.random_state)
         return self
 
-    def _offers(self, method: str) -> bool:
-        inner = self.estimator
-        return hasattr(inner[-1] if isinstance(inner, list | tuple) else inner, method)
-
     def predict(self, X: np.ndarray) -> np.ndarray:
         X = check_new_data(self, X)
         return self.classes_[self.estimator_.predict(X)]
 
-    @available_if(lambda self: self._offers("predict_proba"))
+    @available_if(lambda self: hasattr(as_estimator(self.estimator), "predict_proba"))
     def predict_proba(self, X: np.ndarray) -> np.ndarray:
         X = check_new_data(self, X)
         return self.estimator_.predict_proba(X)
 
-    @available_if(lambda self: self._offers("decision_function"))
+    @available_if(lambda self: hasattr(as_estimator(self.estimator), "decision_function"))
     def decision_function(self, X: np.ndarray) -> np.ndarray:
         X = check_new_data(self, X)
         return self.estimator_.decision_function(X)

@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 
 from slicewise_core.estimators.pipeline import Estimator
 
@@ -21,6 +21,15 @@ def class_logits(classifier: Estimator, X: np.ndarray, n_classes: int) -> np.nda
     logits = np.full((len(X), n_classes), -np.inf)
     logits[:, classifier.classes_] = scores
     return logits
+
+
+def class_probabilities(classifier: Estimator, X: np.ndarray, n_classes: int) -> np.ndarray:
+    """Give (N, n_classes) probabilities: the classifier's own, or the softmax of its scores."""
+    if not hasattr(classifier, "predict_proba"):
+        return softmax(class_logits(classifier, X, n_classes), axis=1)
+    probabilities = np.zeros((len(X), n_classes))
+    probabilities[:, classifier.classes_] = classifier.predict_proba(X)
+    return probabilities
 
 
 def fit_sharpness(logits: np.ndarray, y: np.ndarray) -> float:

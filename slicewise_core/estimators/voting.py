@@ -9,6 +9,7 @@ from slicewise_core.estimators.base import (
     Classifier,
     EstimatorError,
     check_choice,
+    check_members,
     check_new_data,
     check_training_data,
 )
@@ -56,8 +57,7 @@ class WeightedVote(Classifier):
 
     def fit(self, X: np.ndarray, y: np.ndarray, groups: np.ndarray | None = None) -> Self:
         check_choice("voting", self.voting, ("soft", "hard"))
-        if not isinstance(self.members, dict) or not self.members:
-            raise EstimatorError("members must map one or more names to classifiers.")
+        check_members(self.members)
         bystanders = self.bystanders or {}
         if shared := sorted(self.members.keys() & bystanders.keys()):
             raise EstimatorError(f"{shared[0]} is both a member and a bystander; rename one.")
