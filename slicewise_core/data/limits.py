@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from slicewise_core.errors import SlicewiseError
 
@@ -9,7 +10,10 @@ MAX_SLICE_PIXELS = 6000 * 6000
 MAX_VOLUME_SIDE = 6000
 MAX_VOXELS = 512 * 512 * 1024
 MAX_BYTES = 2**30
+MAX_HEADER_BYTES = 2**24
 MAX_MANIFEST_BYTES = 2**28
+
+_UNPACK_STEP = 2**24
 
 
 def check_shape(shape: Sequence[int], bytes_per_value: int = 1) -> None:
@@ -30,3 +34,12 @@ def check_shape(shape: Sequence[int], bytes_per_value: int = 1) -> None:
 def check_bytes(count: int, limit: int = MAX_BYTES) -> None:
     if count > limit:
         raise SlicewiseError(f"its content is past the limit of {limit // 2**20:,} MiB")
+
+
+def check_unpacked(packed: bytes, unpacker: Any, limit: int = MAX_BYTES) -> None:
+    """Count what a zlib or bz2 `unpacker` gives, for libraries that would unpack it all at once."""
+    total = 0
+    while not unpacker.eof and (count := len(unpacker.decompress(packed, _UNPACK_STEP))):
+        total += count
+        check_bytes(total, min(limit, MAX_BYTES))
+        packed = getattr(unpacker, "unconsumed_tail", b"")

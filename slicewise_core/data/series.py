@@ -19,14 +19,14 @@ class Header(NamedTuple):
         series: Equal for files that stack into one volume; "" for a file that stands alone.
         position: Millimetres along the slices' normal, or 0 if the file does not say.
         instance: The instance number, or 0.
-        pixels: Rows × columns.
     """
 
     patient: str
     series: str
     position: float
     instance: int
-    pixels: int
+    height: int
+    width: int
 
 
 def sort_into_series(headers: Mapping[Pair, Header]) -> list[list[Pair]]:

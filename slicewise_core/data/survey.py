@@ -121,8 +121,8 @@ class Survey:
         if len(pairs) > 1:
             try:
                 with blaming(pairs[0][0]):
-                    side = int(self._headers[pairs[0]].pixels ** 0.5)
-                    check_shape((len(pairs), side, side))
+                    header = self._headers[pairs[0]]
+                    check_shape((len(pairs), header.height, header.width))
             except UnreadableFile as error:
                 for pair in pairs:
                     self._fail(pair, UnreadableFile(pair[0], f"its series of {error.reason}"))
