@@ -57,7 +57,14 @@ def evaluate(predictions: pd.DataFrame, classes: Sequence[str], seed: int = 0) -
 def _scores_and_limits(outcomes: Outcomes, pairs: Pairs, seed: int) -> tuple[Scores, Scores]:
     points = point_scores(outcomes, pairs)
     resampled = partial(weighted_scores, outcomes, pairs)
-    return points, bootstrap_intervals(resampled, points, outcomes.groups, seed)
+    limits = bootstrap_intervals(resampled, points, outcomes.groups, seed)
+    # Resampling cannot vary a class that lies in one group, so its intervals would feign certainty.
+    lone = [len(set(outcomes.groups[outcomes.labels == k])) < 2 for k in range(outcomes.n_classes)]
+    for name in limits:
+        if name.startswith("per_class."):
+            limits[name][lone] = np.nan
+    limits["pairwise_auc"][[lone[a] or lone[b] for a, b in pairs]] = np.nan
+    return points, limits
 
 
 def _all_scores(

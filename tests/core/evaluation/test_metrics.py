@@ -126,6 +126,14 @@ def test_one_group_has_no_interval(rows):
     assert all(metrics["intervals"][name] is None for name in OVERALL)
 
 
+def test_a_class_in_one_group_has_no_interval():
+    table = scored()
+    table.loc[table.label == "AD", "group"] = "one"
+    limits = evaluate(table, CLASSES)["intervals"]
+    assert limits["per_class"]["AD"]["recall"] is limits["pairwise_auc"]["NC"]["AD"] is None
+    assert None not in (limits["per_class"]["NC"]["recall"], limits["pairwise_auc"]["NC"]["MCI"])
+
+
 def test_the_prediction_column_counts_even_where_it_is_not_the_likeliest():
     table = scored(groups=10, slices=1).assign(label="AD", p_AD=0.0, p_MCI=0.0, p_NC=1.0)
     metrics = evaluate(table.assign(prediction=["AD"] * 9 + ["NC"]), CLASSES)
