@@ -46,6 +46,10 @@ _PATIENCE_SECONDS = 30
 # SQLite makes a blocked writer poll; a lock hands over at once between our own threads.
 _turn = threading.Lock()
 _warned_of: set[Path] = set()
+if hasattr(os, "register_at_fork"):  # A child must not inherit half a transaction.
+    os.register_at_fork(
+        before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release
+    )
 
 
 def digest(*parts: bytes | str) -> str:
@@ -71,6 +75,7 @@ class Cache:
         self.folder = Path(place).expanduser().absolute()
         self.limit = _limit_in_bytes()
         self._store = self.folder / STORE_NAME
+        self._stuck = False  # Another process has held the lock for too long to wait again.
 
     def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
         """The values of those keys that are present and intact."""
@@ -145,15 +150,16 @@ class Cache:
 
     def _attempt(self, work: Callable[[sqlite3.Connection], None]) -> None:
         """Do `work` in one transaction. A damaged store is replaced by an empty one."""
-        if not self.limit:
-            return
         with _turn:
+            if not self.limit or self._stuck:
+                return
             for last_try in (False, True):
                 try:
                     return self._transact(work)
                 except (sqlite3.Error, OSError, UnicodeError) as error:
                     code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
-                    if last_try or code == sqlite3.SQLITE_BUSY:
+                    self._stuck = code == sqlite3.SQLITE_BUSY
+                    if last_try or self._stuck:
                         return self._warn_once(error)
                     if code in _SIGNS_OF_DAMAGE and not isinstance(error, OSError):
                         with suppress(OSError):

@@ -49,20 +49,23 @@ def pair_masks(paths: list[str]) -> dict[str, str]:
         return (*folders, _IMAGE_ENDING.sub("", _MASK_ENDING.sub("", name)))
 
     masks = {path: shared_name(path) for path in paths if looks_like_mask(path)}
-    if not masks:
+    if len(masks) in (0, len(paths)):
         return dict.fromkeys(paths, "")
     mask_named = {name: path for path, name in masks.items()}
     pairs = {path: mask_named.get(shared_name(path), "") for path in paths if path not in masks}
-    # If nothing pairs up, the names were a coincidence.
-    return pairs if any(pairs.values()) else dict.fromkeys(paths, "")
+    if unused := masks.keys() - pairs.values():
+        logger.warning("Left out, as masks that match no scan: %s.", some_of(sorted(unused)))
+    return pairs
 
 
 def _interpret(folders: set[str], labelled: bool) -> dict[str, tuple[str, str]]:
     """Each folder's split and label."""
     levels = _unwrap({folder: _telling_names(folder) for folder in sorted(folders)})
+    # Unzipping makes train/train/glioma.
+    levels = {folder: [name for name, _ in groupby(names)] for folder, names in levels.items()}
     nested = [names for names in levels.values() if names]
     # The split is the first level, as in train/glioma, or the second, as in glioma/train.
-    split_first = any(split_named(names[0]) and names[1:] for names in nested)
+    split_first = any(split_named(names[0]) == "train" and names[1:] for names in nested)
     split_first = split_first or all(split_named(names[0]) for names in nested)
     split_second = not split_first and all(names[1:] and split_named(names[1]) for names in nested)
 
@@ -83,9 +86,7 @@ def _interpret(folders: set[str], labelled: bool) -> dict[str, tuple[str, str]]:
 
 
 def _telling_names(folder: str) -> list[str]:
-    """Unzipping makes `x/x`, and `images` names no class."""
-    names = [name for name in folder.split("/") if name and name.lower() not in _IMAGE_FOLDERS]
-    return [name for name, _ in groupby(names)]
+    return [name for name in folder.split("/") if name and name.lower() not in _IMAGE_FOLDERS]
 
 
 def _unwrap(levels: dict[str, list[str]]) -> dict[str, list[str]]:

@@ -19,7 +19,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000")
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GREY_MODES = ("1", "L", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-_SUBFILE_TYPE, _SAMPLE_FORMAT = 254, 339  # TIFF tags
+_SUBFILE_TYPE, _BITS, _PLANAR, _SAMPLE_FORMAT = 254, 258, 284, 339  # TIFF tags
 
 # Our own limit is lower, and refuses these images by name.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -37,8 +37,19 @@ def read_image(data: bytes, channel: Channel) -> Volume:
         raise SlicewiseError(f"it is not a readable {FORMAT_NAMES} file") from error
     check_shape(image.size)
     if image.format == "TIFF":
+        if _pillow_misreads(image, data):
+            return _read_scientific_tiff(data, channel)
         return Volume(_read_pages(image, data, channel))
     return Volume(_read_frame(image, data, channel)[None], lossy=image.format in ("JPEG", "MPO"))
+
+
+def _pillow_misreads(image: ImageFile.ImageFile, data: bytes) -> bool:
+    """It scrambles big-endian signed and float values, and 16-bit colour stored plane by plane."""
+    tags = image.getexif()
+    deep_planes = tags.get(_PLANAR) == 2 and np.max(tags.get(_BITS, 1)) > 8
+    return (image.mode in ("I", "F") and data.startswith(b"MM")) or (
+        image.mode in ("RGB", "RGBA") and bool(deep_planes)
+    )
 
 
 def _read_pages(image: ImageFile.ImageFile, data: bytes, channel: Channel) -> np.ndarray:

@@ -83,9 +83,10 @@ def _stretch(values: np.ndarray, low: float, high: float) -> np.ndarray:
 
 def _stretch_bytes(values: np.ndarray) -> np.ndarray:
     """The same rule by a histogram and a lookup table."""
+    values = np.ascontiguousarray(values)
     image = Image.fromarray(values.reshape(-1, values.shape[-1]))
     low, high = _window(np.cumsum(image.histogram()).searchsorted(_ranks(values.size), "right"))
     if (low, high) == (0, 255):
-        return np.ascontiguousarray(values)
-    stretched = values.tobytes().translate(_stretch(_LEVELS, low, high).tobytes())
+        return values
+    stretched = bytearray(values.data).translate(_stretch(_LEVELS, low, high).tobytes())
     return np.frombuffer(stretched, np.uint8).reshape(values.shape)

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from slicewise_core.data.folders import list_folder
+from slicewise_core.data.folders import list_folder, looks_like_mask
 from slicewise_core.data.formats import FORMAT_NAMES
 from slicewise_core.data.listing import (
     Entry,
@@ -100,7 +100,9 @@ def _list_by_manifest(
         if entry.file.startswith(inside):
             entry.path = entry.file.removeprefix(inside).replace(os.sep, "/")
     listed = {file for entry in listing.entries for file in (entry.file, entry.mask)}
-    others = [e for e in list_folder(root, paths, labelled=False).entries if e.file not in listed]
+    unlisted = [path for path in paths if os.path.normpath(inside + path) not in listed]
+    others = list_folder(root, unlisted, labelled=False).entries
+    others = [entry for entry in others if not looks_like_mask(entry.path)]
     if not labelled:
         listing.entries.extend(Entry(entry.path, entry.file, mask=entry.mask) for entry in others)
     elif others:

@@ -67,11 +67,11 @@ class Survey:
     Args:
         options: How files are read.
         cache: Where summaries and pixels are kept.
-        wanted: Given a scan's first pair and its number of slices, the slices worth caching.
+        wanted: Given a scan and its number of slices, the slices worth caching.
     """
 
     def __init__(
-        self, options: ReadOptions, cache: Cache, wanted: Callable[[Pair, int], Sequence[int]]
+        self, options: ReadOptions, cache: Cache, wanted: Callable[[FileScan, int], Sequence[int]]
     ) -> None:
         self.options, self.cache, self.wanted = options, cache, wanted
         self._results: dict[Pair, Found | UnreadableFile] = {}
@@ -106,7 +106,7 @@ class Survey:
         for pair in (*scans, *header_keys):
             try:
                 if pair in scans:
-                    summary = self._summarise(pair, scans[pair], loaded, known, new)
+                    summary = self._summarise(scans[pair], loaded, known, new)
                     self._results[pair] = Found(scans[pair], summary)
                 else:
                     key = header_keys[pair]
@@ -130,7 +130,7 @@ class Survey:
         scan = self._scan(pairs)
         new: dict[str, bytes] = {}
         try:
-            summary = self._summarise(pairs[0], scan, {}, self.cache.get_many([scan.key]), new)
+            summary = self._summarise(scan, {}, self.cache.get_many([scan.key]), new)
         except UnreadableFile as error:
             # The rest of a series is still worth having, and may hold more bad files.
             for pair in pairs:
@@ -161,7 +161,6 @@ class Survey:
 
     def _summarise(
         self,
-        pair: Pair,
         scan: FileScan,
         loaded: Mapping[str, bytes],
         known: Mapping[str, bytes],
@@ -170,7 +169,7 @@ class Survey:
         if scan.key in known:
             return Summary(*json.loads(known[scan.key]))
         decoded = scan.decode(loaded=loaded)
-        for index in self.wanted(pair, len(decoded.pixels)):
+        for index in self.wanted(scan, len(decoded.pixels)):
             key = pixels_key(row_key(scan.key, index), STANDARD_SIZE)
             new[key] = resize(decoded.pixels[index], STANDARD_SIZE).tobytes()
             if len(new) > _SLICES_PER_WRITE:

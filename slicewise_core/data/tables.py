@@ -20,6 +20,9 @@ from slicewise_core.errors import SlicewiseError
 
 logger = logging.getLogger(__name__)
 
+# How Python marks the bytes of a file name that are not UTF-8. A table cannot hold them.
+_UNDECODED = re.compile(r"[\ud800-\udfff]")
+
 
 class BadFile(NamedTuple):
     path: str
@@ -61,12 +64,16 @@ def tabulate(entries: list[Entry], options: ReadOptions, cache: Cache, trim: boo
     """
     cells: dict[Pair, list[str]] = defaultdict(list)
     for entry in entries:
+        if _UNDECODED.search(entry.file + entry.mask):
+            entry.path = _UNDECODED.sub("?", entry.path)
+            entry.problem = "its name is not valid text; rename it"
         if not entry.problem:
             cells[entry.file, entry.mask].append(entry.slice)
 
-    def wanted(pair: Pair, count: int) -> Sequence[int]:
+    def wanted(scan: FileScan, count: int) -> Sequence[int]:
+        pair = (scan.files[0].path, scan.masks[0].path if scan.masks[0] else "")
         numbers = [_slice_number(cell) for cell in cells[pair]]
-        if count > 1 and len(numbers) > 1 and None not in numbers:
+        if count > 1 and len(scan.files) == 1 and None not in numbers:
             return [number for number in numbers if number is not None and number < count]
         return select_slices(options.slices if count > 1 else "all", count)
 
