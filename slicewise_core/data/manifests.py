@@ -9,7 +9,7 @@ from pathlib import Path
 from slicewise_core.data.finder import Finder
 from slicewise_core.data.listing import Entry, Listing, scans_under, some_of, split_named
 from slicewise_core.data.options import Columns
-from slicewise_core.data.sheets import Row, read_sheet
+from slicewise_core.data.sheets import read_sheet
 from slicewise_core.errors import SlicewiseError
 
 logger = logging.getLogger(__name__)
@@ -45,8 +45,9 @@ def read_manifest(file: Path, columns: Columns, labelled: bool) -> Listing:
         raise SlicewiseError(f"{file} has two columns named {twice[0]!r}. Rename one.")
     _refuse(file, [n for n, cells in rows if len(cells) > len(header)], "more cells than columns")
 
-    rows = [row for row in rows if any(_cells(row, found).values())]
-    records = {row[0]: _cells(row, found) for row in rows}
+    # A row with neither path nor label is a note, or holds units.
+    records = {number: _record(cells, found) for number, cells in rows}
+    records = {n: record for n, record in records.items() if record["path"] or record["label"]}
     if not records:
         raise SlicewiseError(f"{file} lists no files below its header.")
     _check_records(file, records, labelled)
@@ -74,8 +75,7 @@ def _find_columns(header: list[str], named: dict[str, str]) -> dict[str, int]:
     return found
 
 
-def _cells(row: Row, found: dict[str, int]) -> dict[str, str]:
-    cells = row[1]
+def _record(cells: list[str], found: dict[str, int]) -> dict[str, str]:
     present = {role: cells[index] for role, index in found.items() if index < len(cells)}
     return dict.fromkeys(_USUAL_NAMES, "") | present
 

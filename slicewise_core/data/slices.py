@@ -29,6 +29,7 @@ __all__ = ["BadFile", "Batch", "SliceSet"]
 
 # With many shapes, unfinished batches may hold this many batches' worth of pixels in all.
 _WAITING_BATCHES = 16
+_DEFAULT_OPTIONS, _USUAL_COLUMNS, _STANDARD_VIEW = ReadOptions(), Columns(), View()
 
 
 class Batch(NamedTuple):
@@ -68,8 +69,8 @@ class SliceSet:
         cls,
         source: Path | str,
         *,
-        options: ReadOptions = ReadOptions(),
-        columns: Columns = Columns(),
+        options: ReadOptions = _DEFAULT_OPTIONS,
+        columns: Columns = _USUAL_COLUMNS,
         subject_pattern: str | None = None,
         labelled: bool = True,
         on_bad: Literal["raise", "skip"] = "raise",
@@ -100,7 +101,7 @@ class SliceSet:
 
     @classmethod
     def from_arrays(
-        cls, arrays: Sequence[np.ndarray], options: ReadOptions = ReadOptions()
+        cls, arrays: Sequence[np.ndarray], options: ReadOptions = _DEFAULT_OPTIONS
     ) -> Self:
         """Take (H, W) slices, (H, W, 3 or 4) colour slices or (slices, H, W) volumes.
 
@@ -130,7 +131,9 @@ class SliceSet:
         table = self.table.iloc[positions].reset_index(drop=True)
         return replace(self, table=table, _scans=[self._scans[row] for row in positions])
 
-    def batches(self, view: View = View(), pixels_per_batch: int = 2**22) -> Iterator[Batch]:
+    def batches(
+        self, view: View = _STANDARD_VIEW, pixels_per_batch: int = 2**22
+    ) -> Iterator[Batch]:
         """Stream every slice once, read ahead in threads.
 
         A batch's slices share a shape, and all or none have a mask. Batches come in the table's
