@@ -1,5 +1,7 @@
 """Thumbnails of slices, and the measures by which two of them are compared."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,9 +9,11 @@ from torch.nn import functional
 
 from slicewise_core.data.options import STANDARD_SIZE
 from slicewise_core.data.slices import SliceSet
+from slicewise_core.ops.head import head_mask
 
 SIDE = 32
-_ROWS_PER_BLOCK = 1024
+_ROWS_PER_BLOCK = 256
+_FLIPS = ((), (1,), (2,), (1, 2))
 
 
 def fingerprints(slices: SliceSet, device: torch.device) -> np.ndarray:
@@ -46,40 +50,53 @@ def textures(prints: Tensor) -> Tensor:
     return torch.cat(blocks)
 
 
-def mismatch(first: Tensor, second: Tensor) -> Tensor:
-    """Measure how much (N, 1024) pairs of fingerprints differ, flips and brightness aside.
+def silhouettes(prints: np.ndarray, device: torch.device) -> Tensor:
+    """Return (N, 32, 32) masks of the foreground and of all that it encloses."""
+    bright = torch.tensor(foreground(prints), device=device).view(-1, 1, SIDE, SIDE)
+    return head_mask(bright, threshold=0)[:, 0]
 
-    This is one minus the median local correlation. Editing an image changes few places, or all
-    of them very little; moving to the next slice changes most of them.
+
+def interior(heads: Tensor) -> Tensor:
+    """Turn silhouettes into weights that are 1 deep inside and fade to 0 at the outline."""
+    framed = functional.pad(heads[:, 1:-1, 1:-1].float(), (1, 1, 1, 1))
+    return _blur(framed, 2).mul_(2).sub_(1).clamp_(min=0).square_()
+
+
+def agree(first: Tensor, second: Tensor, levels: Sequence[float]) -> Tensor:
+    """Tell whether (N, 1024) pairs correlate above each level in most places; (levels, N).
+
+    Flips and brightness are set aside. Editing an image changes few places, or all of them very
+    little; moving to the next slice changes most of them.
     """
-    blocks = []
-    for left, right in zip(
-        first.split(_ROWS_PER_BLOCK), second.split(_ROWS_PER_BLOCK), strict=True
-    ):
-        a, b = _standardise(left), _standardise(right)
-        flips = torch.stack([b, b.flip(1), b.flip(2), b.flip(1, 2)])
-        best = (_detail(flips) * _detail(a)).sum(dim=(2, 3)).argmax(dim=0)
-        b = flips.take_along_dim(best[None, :, None, None], dim=0)[0]
-        blocks.append(torch.fmin(_local_mismatch(a, b), _local_mismatch(b, a)))
-    return torch.cat(blocks).nan_to_num(1)
+    a, b = _standardise(first), _standardise(second)
+    detail_a, detail_b = _detail(a), _detail(b)
+    fits = [(detail_a * detail_b.flip(axes)).sum(dim=(1, 2)) for axes in _FLIPS]
+    best = torch.stack(fits).argmax(dim=0)[:, None, None]
+    b = torch.where(best % 2 == 1, b.flip(1), b)
+    b = torch.where(best >= 2, b.flip(2), b)
+    return _agree_one_way(a, b, levels) | _agree_one_way(b, a, levels)
 
 
-def _local_mismatch(source: Tensor, target: Tensor) -> Tensor:
+def _agree_one_way(source: Tensor, target: Tensor, levels: Sequence[float]) -> Tensor:
     a, b = _detail(_match_brightness(source, target)), _detail(target)
     energy_a, energy_b = _blur(a * a, 1), _blur(b * b, 1)
-    correlation = _blur(a * b, 1) * (energy_a * energy_b).rsqrt()
-    is_flat = torch.minimum(energy_a, energy_b) < 0.04**2  # background, or clipped to white
-    return 1 - correlation.masked_fill(is_flat, torch.nan).flatten(1).nanquantile(0.5, dim=1)
+    textured = torch.minimum(energy_a, energy_b) > 0.04**2  # not background, not clipped to white
+    correlation = torch.where(textured, _blur(a * b, 1) * (energy_a * energy_b).rsqrt(), 0)
+    half = textured.sum(dim=(1, 2)) / 2
+    return torch.stack([(correlation > level).sum(dim=(1, 2)) > half for level in levels])
 
 
 def _match_brightness(source: Tensor, target: Tensor) -> Tensor:
     """Apply the cubic tone curve that brings `source` closest to `target`."""
-    exponents = torch.arange(4, device=source.device)
-    powers = source.flatten(1)[..., None].double() ** exponents
-    ridge = 1e-6 * torch.eye(4, device=source.device)
-    moments = powers.mT @ target.flatten(1)[..., None].double()
-    curve = torch.linalg.solve_ex(powers.mT @ powers + ridge, moments).result
-    return (powers @ curve).float().view_as(source)
+    fitted = torch.zeros_like(source)
+    basis = [torch.full_like(source, 1 / SIDE)]
+    for _ in range(3):  # orthogonal polynomials, since raw powers are ill-conditioned in float32
+        term = basis[-1] * source
+        for earlier in basis[-2:]:
+            term = term - earlier * (term * earlier).sum(dim=(1, 2), keepdim=True)
+        basis.append(functional.normalize(term, dim=(1, 2), eps=1e-3))
+        fitted += basis[-1] * (target * basis[-1]).sum(dim=(1, 2), keepdim=True)
+    return fitted
 
 
 def _standardise(prints: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from slicewise_core.data.copies import COPY_MISMATCH, find_copies, find_twins
+from slicewise_core.data.copies import CROWD, find_copies, find_twins
 from slicewise_core.data.fingerprints import fingerprints, is_blank
+from slicewise_core.data.forest import Forest
 from slicewise_core.data.neighbours import find_neighbours
 from slicewise_core.data.slices import SliceSet
 
@@ -76,69 +77,32 @@ def _link(
     identical = _first_equal(hashes, *scope)
     distinct = np.unique(identical[~blank])
     twins = find_twins(prints[distinct], None, device)
-    twin_pairs = distinct[np.stack([twins.first, twins.second], axis=1)]
+    pairs = distinct[twins.pairs]
 
-    forest = _Forest(identical)
-    forest.join(twin_pairs[twins.mismatch <= COPY_MISMATCH])
+    limit = _size_limit(len(distinct))
+    forest = Forest(identical)
+    forest.join(pairs[twins.is_copy], limit=max(limit, CROWD))
     copies = forest.roots()
-    forest.join(twin_pairs)
-    rows = np.flatnonzero(known)
-    forest.join(np.stack([rows, rows[_first_equal(subjects[rows])]], axis=1))
-
-    refused = 0
+    forest.join(pairs[~twins.is_copy], limit=max(limit, CROWD))
+    named = np.flatnonzero(known)
+    forest.join(np.stack([named, named[_first_equal(subjects[named])]], axis=1))
     if (~known & ~blank).any():
-        images = np.unique(copies[~blank])
-        links = images[find_neighbours(prints[images], device)]
-        refused = forest.join_with_care(links, images, known)
-    return copies, forest.roots(), refused
+        images = np.unique(copies[~blank])  # one of each, so that copies take no neighbour's place
+        forest.join(images[find_neighbours(prints[images], device)], limit=limit, apart=named)
+    return copies, forest.roots(), forest.refused_for_size
+
+
+def _size_limit(images: int) -> int:
+    """The most distinct images that a chain may gather: ample for one scan, never a whole set."""
+    if images <= 64:
+        return max(min(images // 2, 16), 1)
+    return min(images // 4, max(images // 20, 256))
 
 
 def _first_equal(*columns: np.ndarray) -> np.ndarray:
     """Return for each row the first row that has the same value in all the columns."""
     rows = pd.Series(np.arange(len(columns[0])))
     return rows.groupby(list(columns)).transform("min").to_numpy(dtype=np.int64)
-
-
-class _Forest:
-    """Disjoint sets of rows, each rooted at its first row."""
-
-    def __init__(self, parents: np.ndarray) -> None:
-        self.parents: list[int] = parents.tolist()
-
-    def root(self, row: int) -> int:
-        while (parent := self.parents[row]) != row:
-            self.parents[row] = row = self.parents[parent]
-        return row
-
-    def roots(self) -> np.ndarray:
-        return np.array([self.root(row) for row in range(len(self.parents))])
-
-    def join(self, pairs: np.ndarray) -> None:
-        for pair in pairs.tolist():
-            low, high = sorted(map(self.root, pair))
-            self.parents[high] = low
-
-    def join_with_care(self, pairs: np.ndarray, images: np.ndarray, known: np.ndarray) -> int:
-        """Join in order, but never two known subjects, and never into an outsize group.
-
-        Returns the number of pairs refused for size, which is counted in distinct `images`.
-        """
-        limit = min(max(len(images) // 3, 2), max(len(images) // 20, 256))
-        roots = self.roots()
-        size = np.bincount(roots[images], minlength=len(roots)).tolist()
-        has_subject = (np.bincount(roots[known], minlength=len(roots)) > 0).tolist()
-        refused = 0
-        for pair in pairs.tolist():
-            low, high = sorted(map(self.root, pair))
-            if low == high or (has_subject[low] and has_subject[high]):
-                continue
-            if size[low] + size[high] > limit:
-                refused += 1
-                continue
-            self.parents[high] = low
-            size[low] += size[high]
-            has_subject[low] |= has_subject[high]
-        return refused
 
 
 def _name_groups(roots: np.ndarray, hashes: np.ndarray, subjects: np.ndarray) -> np.ndarray:

@@ -1,31 +1,46 @@
 """Nearest-neighbour search over textures, under any flip, a block of rows at a time."""
 
+from collections.abc import Sequence
+from functools import reduce
+
 import torch
 from torch import Tensor
 
-_PAIRS_PER_BLOCK = 2**20
+_PAIRS_PER_BLOCK = 2**19
 _MIN_ROWS_PER_BLOCK = 128  # fewer would leave the matrix product waiting for memory
 
 
-def nearest(query: Tensor, reference: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def nearest(
+    query: Sequence[Tensor], reference: Sequence[Tensor], count: int
+) -> tuple[Tensor, Tensor]:
     """Return the distances and rows, (Q, count), of each query's nearest references.
 
-    Both are (N, H, W) unit vectors with even sides. The distance is one minus the dot product
-    under the best of the four flips. Memory grows with N, not with its square.
+    Each side is one or more views of its images: (N, H, W) unit vectors with even sides. The
+    distance is one minus the dot product under the best flip, in the view that agrees least.
+    Memory grows with N, not with its square.
     """
-    count = min(count, len(reference))
-    rows_per_block = max(_PAIRS_PER_BLOCK // len(reference), _MIN_ROWS_PER_BLOCK)
-    reference_parts = _symmetry_parts(reference).mT
-    distances = query.new_empty(len(query), count)
+    queries, references = len(query[0]), len(reference[0])
+    count = min(count, references)
+    rows_per_block = max(_PAIRS_PER_BLOCK // references, _MIN_ROWS_PER_BLOCK)
+    reference_parts = [_symmetry_parts(view).mT for view in reference]
+    distances = query[0].new_empty(queries, count)
     rows = torch.empty_like(distances, dtype=torch.int64)
-    for start in range(0, len(query), rows_per_block):
+    for start in range(0, queries, rows_per_block):
         block = slice(start, start + rows_per_block)
-        even, odd_in_x, odd_in_y, odd = _symmetry_parts(query[block]) @ reference_parts
-        upright_or_turned = (odd_in_x + odd_in_y).abs_().add_(even).add_(odd)
-        mirrored = odd_in_x.sub_(odd_in_y).abs_().add_(even).sub_(odd)
-        best = torch.maximum(upright_or_turned, mirrored).topk(count, dim=1)
+        per_view = (
+            _best_flip(_symmetry_parts(view[block]) @ parts)
+            for view, parts in zip(query, reference_parts, strict=True)
+        )
+        best = reduce(torch.minimum, per_view).topk(count, dim=1)
         distances[block], rows[block] = (1 - best.values).clamp(min=0), best.indices
     return distances, rows
+
+
+def _best_flip(products: Tensor) -> Tensor:
+    even, odd_in_x, odd_in_y, odd = products.unbind()
+    upright_or_turned = (odd_in_x + odd_in_y).abs_().add_(odd)
+    mirrored = odd_in_x.sub_(odd_in_y).abs_().sub_(odd)
+    return torch.maximum(upright_or_turned, mirrored).add_(even)
 
 
 def _symmetry_parts(images: Tensor) -> Tensor:

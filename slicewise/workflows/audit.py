@@ -1,0 +1,24 @@
+"""Audit a labelled set, and write the result to a folder."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from slicewise_core.data.groups import assign_groups
+from slicewise_core.data.slices import SliceSet
+from slicewise_core.evaluation.audit import full_audit, training_manifest
+from slicewise_core.files import write_csv, write_json, write_text
+from slicewise_core.report.audit import audit_page
+
+
+def audit(slices: SliceSet, out: Path, *, device: torch.device, seed: int = 0) -> dict[str, Any]:
+    """Write `audit.json`, `report.html` and `manifest.csv` into `out`, and return the first."""
+    grouping = assign_groups(slices, device)
+    result = full_audit(slices, grouping, device=device, seed=seed)
+    manifest = training_manifest(slices, grouping)
+    page = audit_page(result, slices, grouping, keeps_split="split" in manifest)
+    write_csv(out / "manifest.csv", manifest)
+    write_json(out / "audit.json", result)
+    write_text(out / "report.html", page)
+    return result
