@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import clone
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils.validation import has_fit_parameter
 
@@ -52,6 +53,9 @@ def fit_steps(
 def _fit_in_place(
     estimator: Estimator, X: np.ndarray, y: np.ndarray, groups: np.ndarray | None
 ) -> None:
+    if isinstance(estimator, KNeighborsClassifier):
+        # On a tiny set, more neighbours than a class has rows would give all the same answer.
+        estimator.set_params(n_neighbors=min(estimator.n_neighbors, len(y) // len(np.unique(y))))
     if isinstance(estimator, Pipeline):
         *transformers, last = [step for _, step in estimator.steps]
         for step in transformers:

@@ -63,7 +63,9 @@ class GroupedStack(Classifier):
         second_level = self._second_level(self.estimators_, X)
         for train, held in splits:
             second_level[held] = self._second_level(fit_members(train), X[held])
-        self.meta_ = fit_estimator(self.meta, second_level, y, groups, seed)
+        # These rows often tie, and k-NN breaks ties by order, which tends to follow the class.
+        order = np.random.default_rng(seed).permutation(len(y))
+        self.meta_ = fit_estimator(self.meta, second_level[order], y[order], groups[order], seed)
         return self
 
     def _second_level(self, members: dict[str, Estimator], X: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ _OURS = (
     "kernels.InverseMultiquadricSVC",
     "neighbours.FuzzyKNN",
     "neighbours.RiemannianKNN",
+    "patients.PatientLDA",
     "reduction.CappedICA",
     "reduction.CappedPCA",
     "reduction.ValidatedPCA",

@@ -14,7 +14,7 @@ from slicewise_core.ops.glcm import GLCM_PROPERTIES, glcm, glcm_properties
 from slicewise_core.ops.head import head_box, head_mask
 from slicewise_core.ops.moments import MOMENTS, SHAPE_MOMENTS, shape_moments, weighted_moments
 from slicewise_core.ops.structure import STRUCTURE_MAPS, mirror, structure_maps
-from slicewise_core.ops.tissue import TISSUES, masked_histogram, tissue_maps
+from slicewise_core.ops.tissue import TISSUES, masked_histogram, tissue_levels, tissue_maps
 from slicewise_core.ops.wavelet import dwt2
 
 MappedFamily = Literal["histogram", "wavelet", "structure_tensor", "symmetry", "tissue"]
@@ -29,11 +29,6 @@ _BANDS = [
     for band in ("horizontal", "vertical", "diagonal")
 ]
 MAX_GRID = STANDARD_SIZE // 4
-
-
-def _resized(maps: Tensor, side: int) -> Tensor:
-    # Overlapping triangular windows: a small shift of the head changes a region only a little.
-    return interpolate(maps, (side, side), mode="bilinear", antialias=True)
 
 
 class _Batch:
@@ -52,17 +47,17 @@ class _Batch:
         return self.counts.sum(1, keepdim=True).clamp(min=1)
 
     @cached_property
-    def moments(self) -> Tensor:
-        return weighted_moments(torch.arange(256, device=self.slices.device), self.counts)
+    def levels(self) -> Tensor:
+        return tissue_levels(self.counts).unsqueeze(1)
 
     @cached_property
     def intensity(self) -> Tensor:
-        """Pixels over the head's mean, which takes out the scanner's gain."""
-        return self.slices / self.moments.narrow(1, 0, 1).clamp(min=1).view(-1, 1, 1, 1)
+        """Pixels over white matter's level, which takes out the scanner's gain."""
+        return self.slices / self.levels.narrow(2, 2, 1).clamp(min=1).unsqueeze(3)
 
     @cached_property
     def tissues(self) -> Tensor:
-        return tissue_maps(self.slices, self.head)
+        return tissue_maps(self.slices, self.head, self.levels)
 
     @cached_property
     def bands(self) -> list[Tensor]:
@@ -86,7 +81,8 @@ class _Batch:
 
 def _histogram(batch: _Batch) -> Tensor:
     shares = batch.counts.unflatten(1, (_HISTOGRAM_BINS, -1)).sum(2) / batch.area
-    return torch.cat([batch.moments, shares], 1)
+    level = torch.arange(256, device=shares.device)
+    return torch.cat([weighted_moments(level, batch.counts), shares], 1)
 
 
 def _glcm(batch: _Batch) -> Tensor:
@@ -140,6 +136,7 @@ class BrainFeatures(Extractor):
         families: The families that describe the slice as a whole.
         maps: The families that are measured in each region of a grid.
         grid: The number of regions along each side, up to 56.
+        merge_sides: Average each region with its mirror image, which halves the maps.
     """
 
     bytes_per_pixel = 96
@@ -157,6 +154,7 @@ class BrainFeatures(Extractor):
         ),
         maps: Sequence[MappedFamily] = (),
         grid: int = 14,
+        merge_sides: bool = False,
     ) -> None:
         super().__init__()
         for setting, chosen, known in (("families", families, _SUMMARIES), ("maps", maps, _MAPS)):
@@ -167,20 +165,25 @@ class BrainFeatures(Extractor):
         if not 1 <= grid <= MAX_GRID:
             raise ValueError(f"grid must be from 1 to {MAX_GRID}, not {grid}.")
         self.families, self.maps, self.grid = families, maps, grid
+        self.width = (grid + 1) // 2 if merge_sides else grid
         self.feature_names = [f"{f}_{name}" for f in families for name in _SUMMARIES[f].names]
         self.feature_names += [
             f"{family}_{name}_row{row}_col{column}"
             for family in maps
             for name in _MAPS[family].names
             for row in range(grid)
-            for column in range(grid)
+            for column in range(self.width)
         ]
 
     def forward(self, slices: Tensor, masks: Tensor | None = None) -> Tensor:
         batch = _Batch(slices)
         columns = [_SUMMARIES[family].values(batch) for family in self.families]
-        for family in self.maps:
-            columns += [
-                _resized(part, self.grid).flatten(1) for part in _MAPS[family].values(batch)
-            ]
+        columns += [self._regions(part) for f in self.maps for part in _MAPS[f].values(batch)]
         return torch.cat(columns, 1)
+
+    def _regions(self, maps: Tensor) -> Tensor:
+        # Overlapping triangular windows: a small shift of the head changes a region only a little.
+        regions = interpolate(maps, (self.grid, self.grid), mode="bilinear", antialias=True)
+        if self.width < self.grid:
+            regions = (regions + regions.flip(3)).narrow(3, 0, self.width) / 2
+        return regions.flatten(1)

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from slicewise_core.data.options import STANDARD_SIZE, View
 from slicewise_core.features.base import Extractor
-from slicewise_core.ops.glcm import GLCM_PROPERTIES, glcm, glcm_properties
+from slicewise_core.ops.glcm import GLCM_PROPERTIES
 from slicewise_core.ops.moments import MOMENTS, moments
+from slicewise_core.ops.pairs import pair_properties
 
 
 class GlcmStatistics(Extractor):
@@ -18,7 +19,7 @@ class GlcmStatistics(Extractor):
             the features tell scanners apart by resolution.
     """
 
-    bytes_per_pixel = 128
+    bytes_per_pixel = 64
 
     def __init__(self, levels: int = 256, size: int | None = STANDARD_SIZE) -> None:
         super().__init__()
@@ -31,6 +32,6 @@ class GlcmStatistics(Extractor):
     def forward(self, slices: Tensor, masks: Tensor | None = None) -> Tensor:
         first_order = moments(slices).squeeze(1)
         if self.levels < 256:
-            slices = slices.int() * self.levels >> 8
-        second_order = glcm_properties(glcm(slices, levels=self.levels)).mean((1, 2))
+            slices = (slices.int() * self.levels >> 8).byte()
+        second_order = pair_properties(slices, levels=self.levels).mean((1, 2))
         return torch.cat([first_order, first_order.narrow(1, 1, 1).sqrt(), second_order], 1)

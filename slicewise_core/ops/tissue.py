@@ -30,15 +30,14 @@ def tissue_levels(counts: Tensor) -> Tensor:
     return centres.sort(-1).values
 
 
-def tissue_maps(images: Tensor, masks: Tensor) -> Tensor:
+def tissue_maps(images: Tensor, masks: Tensor, levels: Tensor) -> Tensor:
     """The share of each of `TISSUES` in each pixel of uint8 (B, 1, H, W) slices: (B, 3, H, W).
 
-    A pixel between two tissues' levels is a mixture of the two. Outside `masks`, all are 0.
-    The levels are found per slice, so its brightness does not matter.
+    A pixel between two of the (B, 1, 3) `levels` is a mixture of those two tissues.
+    Outside `masks`, all are 0.
     """
     check_batch(images)
-    centres = tissue_levels(masked_histogram(images, masks))
-    csf, grey, white = centres[..., None, None].unbind(2)
+    csf, grey, white = levels[..., None, None].unbind(2)
     pixels, inside = images.float(), masks.float()
     solid = (pixels - csf).div_((grey - csf).clamp(min=1)).clamp_(0, 1).mul_(inside)
     bright = (pixels - grey).div_((white - grey).clamp(min=1)).clamp_(0, 1).mul_(solid)

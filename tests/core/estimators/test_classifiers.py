@@ -1,14 +1,16 @@
-"""The survey's own classifiers, against their formulas written out."""
+"""Our own classifiers, against their formulas or their nearest peer."""
 
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import SVC
 
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.estimators.kernels import MAX_ROWS, InverseMultiquadricSVC
 from slicewise_core.estimators.neighbours import FuzzyKNN, RiemannianKNN
+from slicewise_core.estimators.patients import MAX_FEATURES, PatientLDA
 
 
 @pytest.fixture
@@ -56,3 +58,33 @@ def test_svm_uses_the_inverse_multiquadric_kernel(data):
 def test_svm_refuses_a_kernel_matrix_past_its_limit():
     with pytest.raises(SlicewiseError, match="up to 20,000 rows"):
         InverseMultiquadricSVC().fit(np.zeros((MAX_ROWS + 1, 1)), np.arange(MAX_ROWS + 1) % 2)
+
+
+def test_patient_lda_nears_plain_lda_with_equal_priors_when_patients_are_many():
+    rng = np.random.default_rng(0)
+    y = np.repeat([0, 1, 2], [1500, 1000, 500])
+    X = (rng.normal(size=(3000, 4)) + 1.5 * np.eye(4)[y]) @ (np.eye(4) + 0.3)
+    oracle = LinearDiscriminantAnalysis(priors=[1 / 3] * 3).fit(X, y)
+    ours = PatientLDA(random_state=0).fit(X, y)
+    assert np.abs(ours.predict_proba(X) - oracle.predict_proba(X)).mean() < 0.01
+
+
+def test_patient_lda_counts_a_patient_once_however_many_slices(patients):
+    X, y, groups = patients
+    rows = np.r_[np.arange(72), np.tile([69, 70, 71], 30)]
+    fits = [
+        PatientLDA(within=0, random_state=0).fit(X[r], y[r], groups[r]) for r in (rows[:72], rows)
+    ]
+    np.testing.assert_allclose(fits[0].coef_, fits[1].coef_)
+
+
+def test_patient_lda_stays_unsure_of_patients_it_could_only_memorise():
+    rng = np.random.default_rng(0)
+    groups = np.repeat(np.arange(80), 4)
+    fitted = PatientLDA(random_state=0).fit(rng.normal(size=(80, 200))[groups], groups % 2, groups)
+    assert fitted.predict_proba(rng.normal(size=(100, 200))).max(axis=1).mean() < 0.65
+
+
+def test_patient_lda_refuses_features_past_its_limit():
+    with pytest.raises(SlicewiseError, match="CappedPCA"):
+        PatientLDA().fit(np.zeros((4, MAX_FEATURES + 1)), np.arange(4) % 2)

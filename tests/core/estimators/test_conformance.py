@@ -10,6 +10,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from slicewise_core.estimators.boosting import BoostedTrees
 from slicewise_core.estimators.kernels import InverseMultiquadricSVC
 from slicewise_core.estimators.neighbours import FuzzyKNN, RiemannianKNN
+from slicewise_core.estimators.patients import PatientLDA
 from slicewise_core.estimators.pipeline import fit_estimator
 from slicewise_core.estimators.reduction import CappedICA, CappedPCA, ValidatedPCA
 from slicewise_core.estimators.resampling import Resampled
@@ -35,6 +36,7 @@ ESTIMATORS = [
     FuzzyKNN(),
     GroupedStack({"tree": TREE}, TREE, n_folds=2),
     InverseMultiquadricSVC(),
+    PatientLDA(n_folds=2),
     Resampled(RidgeClassifier()),
     RiemannianKNN(),
     SequentialSelector(2, "backward"),

@@ -99,6 +99,14 @@ def test_stack_matches_scikit_learn_on_the_same_folds(patients, inputs, method, 
     np.testing.assert_allclose(ours.member_probabilities(X)["bayes"], bayes)
 
 
+def test_stack_of_labels_is_not_swayed_by_rows_sorted_by_class():
+    y = np.repeat([0, 1], 300)
+    X = np.random.default_rng(0).normal(2.5 * y)[:, None]
+    meta = KNeighborsClassifier(algorithm="brute")
+    stack = GroupedStack({"bayes": GaussianNB()}, meta, "labels", random_state=0)
+    assert stack.fit(X, y).score(X, y) > 0.85
+
+
 @pytest.mark.parametrize(
     ("estimator", "message"),
     [

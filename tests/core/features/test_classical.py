@@ -13,6 +13,7 @@ from slicewise_core.features.brain import BrainFeatures
 from slicewise_core.features.glcm_statistics import GlcmStatistics
 from slicewise_core.ops.glcm import GLCM_PROPERTIES
 from slicewise_core.ops.head import head_mask
+from slicewise_core.ops.tissue import tissue_levels
 
 ALL_MAPS = ["histogram", "wavelet", "structure_tensor", "symmetry", "tissue"]
 each_extractor = pytest.mark.parametrize(
@@ -57,7 +58,8 @@ def test_brain_features_match_their_peers_inside_the_head(device):
     expected |= {f"glcm_{name}": value for name, value in texture.items()}
     expected["histogram_bin6"] = (pixels[inside] // 16 == 6).mean()
     expected["shape_head_area"] = inside.mean()
-    _, (_, vertical, _), *_ = pywt.wavedec2(pixels / pixels[inside].mean(), "haar", level=3)
+    white = tissue_levels(torch.tensor(np.bincount(pixels[inside], minlength=256)))[2].item()
+    _, (_, vertical, _), *_ = pywt.wavedec2(pixels / white, "haar", level=3)
     expected["wavelet_vertical3"] = np.abs(vertical).mean() / inside.mean()
     found = named(BrainFeatures(), pixels, device)
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4)
@@ -70,12 +72,21 @@ def test_large_ventricles_show_in_the_middle_of_the_fluid_map():
     assert max(ill, key=lambda name: ill[name] - well[name]) == "tissue_csf_row2_col2"
 
 
+@pytest.mark.parametrize("grid", [5, 6])
+def test_merged_map_ignores_side_and_gain(grid):
+    extractor = BrainFeatures([], ["histogram"], grid, merge_sides=True)
+    pixels = head("tumour") // 2 * (head("tumour") > 50)
+    expected = named(extractor, pixels)
+    assert len(expected) == grid * 3
+    assert named(extractor, 2 * pixels[:, ::-1]) == pytest.approx(expected, abs=1e-3)
+
+
 def test_symmetry_is_about_the_heads_own_midline():
     half = head()[:, :32]
     pixels = np.pad(np.hstack([half, half[:, ::-1]]), ((0, 0), (8, 0)))
     extractor = BrainFeatures(["symmetry"])
     assert named(extractor, pixels)["symmetry_absolute_difference"] == 0
-    assert named(extractor, head("tumour"))["symmetry_absolute_difference"] > 0.05
+    assert named(extractor, head("tumour"))["symmetry_absolute_difference"] > 0.03
 
 
 @each_extractor

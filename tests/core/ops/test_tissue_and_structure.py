@@ -13,9 +13,9 @@ def test_tissues_are_found_at_any_brightness(device):
     images = torch.tensor(np.stack([pixels, pixels / 2])[:, None].round(), device=device).byte()
     masks = torch.ones_like(images, dtype=torch.bool)
     masks[..., :8] = False
-    levels = tissue_levels(masked_histogram(images, masks)).squeeze(1)
-    np.testing.assert_allclose(levels.cpu(), [[40, 130, 210], [20, 65, 105]], atol=1)
-    maps = tissue_maps(images, masks).cpu()
+    levels = tissue_levels(masked_histogram(images, masks))
+    np.testing.assert_allclose(levels[:, 0].cpu(), [[40, 130, 210], [20, 65, 105]], atol=1)
+    maps = tissue_maps(images, masks, levels).cpu()
     torch.testing.assert_close(maps.sum(1, keepdim=True), masks.float().cpu())
     assert (maps.argmax(1).numpy() == truth)[..., 8:].all()
 

@@ -1,0 +1,26 @@
+# Twelve intensity and texture features; k-NN, a tree and naive Bayes feed a k-NN.
+model:
+  class_path: lightning_modules.EstimatorHead
+  init_args:
+    extractor:
+      class_path: slicewise_core.features.glcm_statistics.GlcmStatistics
+    steps:
+      - class_path: sklearn.preprocessing.StandardScaler
+      # Several of the twelve say nearly the same, which would count twice in a distance.
+      - class_path: slicewise_core.estimators.reduction.CappedPCA
+        init_args: {n_components: 12, whiten: true}
+      - class_path: slicewise_core.estimators.stacking.GroupedStack
+        init_args:
+          members:
+            knn:
+              class_path: sklearn.neighbors.KNeighborsClassifier
+              init_args: {n_neighbors: 5, weights: distance}
+            tree:
+              class_path: sklearn.tree.DecisionTreeClassifier
+              init_args: {max_depth: 7}
+            naive_bayes:
+              class_path: sklearn.naive_bayes.GaussianNB
+          meta:
+            class_path: sklearn.neighbors.KNeighborsClassifier
+            init_args: {n_neighbors: 25}
+          inputs: probabilities

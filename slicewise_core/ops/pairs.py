@@ -1,0 +1,48 @@
+"""Properties of symmetric co-occurrence matrices of many levels, without making the matrices."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from slicewise_core.ops.checks import check_batch, full_precision
+from slicewise_core.ops.glcm import FOUR_ANGLES, pixel_pairs
+from slicewise_core.ops.moments import histogram
+
+
+@full_precision
+def pair_properties(quantised: Tensor, *, levels: int) -> Tensor:
+    """`glcm_properties(glcm(quantised, levels=levels))` for uint8 images: (B, C, 4, 7) float32.
+
+    Counting unordered pairs halves the cells and needs no transpose, and one product then gives
+    every property that is linear in the counts. At 256 levels that is several times faster.
+    """
+    check_batch(quantised)
+    # float64, because a variance is the difference of two large sums here.
+    high, low = torch.tril_indices(levels, levels, device=quantised.device).double()
+    gap = high - low
+    linear = torch.stack(
+        [gap.square(), gap, 1 / (1 + gap.square()), (high + low) / 2, high * low, gap.sign()]
+    )
+    # A pair of unequal levels fills two cells of the matrix, each with half of its count.
+    cell_share = (1 - gap.sign() / 2).float()
+
+    angles = []
+    for offset in FOUR_ANGLES:
+        first, second = pixel_pairs(quantised, offset)
+        upper = first.maximum(second).int()
+        cells = upper.mul_(upper + 1).bitwise_right_shift_(1).add_(first.minimum(second))
+        counts = histogram(cells, len(gap))
+        total = max(first.shape[-2] * first.shape[-1], 1)
+        means = counts.double() @ linear.mT / total
+        contrast, dissimilarity, homogeneity, mean, product, unequal = means.unbind(-1)
+        covariance = product - mean.square()
+        variance = covariance + contrast / 2
+        correlation = (covariance / variance).where(variance > 1e-9, 1)
+
+        shares = counts / total
+        asm = (shares * cell_share).mul_(shares).sum(-1)
+        entropy = math.log(2) * unequal - shares.clamp(min=1e-30).log_().mul_(shares).sum(-1)
+        properties = contrast, dissimilarity, homogeneity, asm, asm.sqrt(), correlation, entropy
+        angles.append(torch.stack([value.float() for value in properties], -1))
+    return torch.stack(angles, 2)
