@@ -1,1 +1,5 @@
 """LightningDataModules: from a table of slices to batches."""
+
+from datamodules.slices import SliceDataModule
+
+__all__ = ["SliceDataModule"]

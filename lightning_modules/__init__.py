@@ -1,1 +1,9 @@
 """Recipes as LightningModules: an extractor plus a head."""
+
+from lightning_modules.estimator import EstimatorHead
+from lightning_modules.fesae import FESAE
+from lightning_modules.finetune import FineTune, Tuning
+from lightning_modules.recipe import Recipe
+from lightning_modules.stack import Stack
+
+__all__ = ["FESAE", "EstimatorHead", "FineTune", "Recipe", "Stack", "Tuning"]

@@ -1,1 +1,37 @@
-"""Classify brain MRI slices, with a score that holds on new patients."""
+"""Classify brain MRI slices, with a score that holds on new patients.
+
+The names here load on first use, so that `slicewise --help` need not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from slicewise_core.errors import SlicewiseError
+
+if TYPE_CHECKING:
+    from slicewise.workflows.compare import compare
+    from slicewise.workflows.crossval import crossval
+    from slicewise.workflows.evaluate import evaluate, predict
+    from slicewise.workflows.features import features
+    from slicewise.workflows.fit import fit
+    from slicewise.workflows.model import Model, load
+
+__all__ = [
+    "Model",
+    "SlicewiseError",
+    "compare",
+    "crossval",
+    "evaluate",
+    "features",
+    "fit",
+    "load",
+    "predict",
+]
+
+_MODULES = {"Model": "model", "load": "model", "predict": "evaluate"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'slicewise' has no attribute {name!r}")
+    return getattr(import_module(f"slicewise.workflows.{_MODULES.get(name, name)}"), name)

@@ -31,3 +31,10 @@ def pixels_per_batch(device: torch.device, bytes_per_pixel: int) -> int:
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         budget = min((free + reusable) // 2, _GPU_BATCH_BYTES)
     return max(budget // bytes_per_pixel, 1)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device computes in bfloat16 itself; emulating it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

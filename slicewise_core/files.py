@@ -54,7 +54,14 @@ def unescape_formula(cell: str) -> str:
 def write_csv(target: Path, table: pd.DataFrame) -> None:
     text_columns = table.select_dtypes(exclude=["number", "bool"]).columns
     escaped = table.assign(**{name: table[name].map(escape_formula) for name in text_columns})
+    escaped = escaped.rename(columns=escape_formula)
     with atomic_path(target) as partial:
-        escaped.rename(columns=escape_formula).to_csv(
-            partial, index=False, errors="backslashreplace"
-        )
+        escaped.to_csv(partial, index=False, errors="backslashreplace")
+
+
+def write_table(target: Path, table: pd.DataFrame) -> None:
+    """Write Parquet or CSV, as the file's name says."""
+    if target.suffix.lower() != ".parquet":
+        return write_csv(target, table)
+    with atomic_path(target) as partial:
+        table.to_parquet(partial, index=False)

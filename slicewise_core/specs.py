@@ -3,13 +3,15 @@
 import dataclasses
 import inspect
 import pkgutil
+import sys
 from collections.abc import Callable
 from pathlib import PurePath
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from slicewise_core.errors import SlicewiseError
 
 Spec = dict[str, Any]
+T = TypeVar("T")
 
 
 class Configurable:
@@ -41,10 +43,10 @@ class Configurable:
 def describe(value: Any) -> Any:
     """Turn a `Configurable` or an estimator, and all that it holds, into plain data."""
     if hasattr(value, "get_params"):
-        return {
-            "class_path": f"{type(value).__module__}.{type(value).__qualname__}",
-            "init_args": describe(value.get_params(deep=False)),
-        }
+        # A function, such as an estimator's default scoring, cannot be written down.
+        params = value.get_params(deep=False).items()
+        settings = {name: item for name, item in params if not inspect.isfunction(item)}
+        return {"class_path": _public_path(type(value)), "init_args": describe(settings)}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return describe(dataclasses.asdict(value))
     if isinstance(value, dict):
@@ -52,6 +54,14 @@ def describe(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
     return str(value) if isinstance(value, PurePath) else value
+
+
+def _public_path(cls: type) -> str:
+    """The shortest path to `cls`, which is the least likely to change."""
+    parts = cls.__module__.split(".")
+    packages = (".".join(parts[:end]) for end in range(1, len(parts)))
+    homes = (name for name in packages if vars(sys.modules[name]).get(cls.__name__) is cls)
+    return f"{next(homes, cls.__module__)}.{cls.__qualname__}"
 
 
 def import_class(class_path: str) -> type:
@@ -71,7 +81,17 @@ def build(spec: Any, resolve: Callable[[str], type] = import_class) -> Any:
         return {key: build(item, resolve) for key, item in spec.items()}
     cls = resolve(spec["class_path"])
     arguments = build((spec.get("init_args") or {}) | (spec.get("dict_kwargs") or {}), resolve)
+    return construct(cls, arguments)
+
+
+def construct(cls: type[T], arguments: dict[str, Any]) -> T:
+    """Call `cls`, with a dataclass made from each mapping that stands for one."""
     try:
+        for name, parameter in inspect.signature(cls.__init__).parameters.items():  # type: ignore[misc]
+            if dataclasses.is_dataclass(parameter.default) and isinstance(
+                arguments.get(name), dict
+            ):
+                arguments = arguments | {name: type(parameter.default)(**arguments[name])}
         return cls(**arguments)
     except (TypeError, ValueError) as error:
         raise SlicewiseError(f"Bad settings for {cls.__name__}: {error}") from error

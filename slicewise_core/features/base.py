@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from slicewise_core.data.options import View
@@ -30,3 +31,10 @@ class Extractor(Configurable, nn.Module):
     def forward(self, slices: Tensor, masks: Tensor | None = None) -> Tensor:
         """Map (B, 1, H, W) slices, and boolean masks of that shape, to finite (B, F) features."""
         raise NotImplementedError
+
+    def load_initial_weights(self) -> None:
+        """Fetch weights that a new extractor starts from. One from a checkpoint is not asked."""
+
+    def dtype_on(self, device: torch.device) -> torch.dtype:
+        """The precision of the arithmetic on `device`, which the cache tells apart."""
+        return torch.float32

@@ -41,8 +41,8 @@ def head_box(images: Tensor, threshold: int = BACKGROUND_LEVEL) -> Tensor:
     the box is the image.
     """
     check_batch(images)
-    tissue = (images.to(torch.uint8) - images.to(torch.uint8).clamp(max=threshold)).clamp(max=1)
-    tissue = tissue.to(torch.int16)
+    # On a CPU, clamping bytes is several times faster than comparing them.
+    tissue = images.to(torch.uint8).clamp(threshold, threshold + 1).sub_(threshold).short()
     edges = []
     for across in (-1, -2):
         occupied = tissue.sum(across, dtype=torch.int16) > 0.02 * images.shape[across]
@@ -53,7 +53,12 @@ def head_box(images: Tensor, threshold: int = BACKGROUND_LEVEL) -> Tensor:
 
 def crop_to_head(images: Tensor, size: int) -> Tensor:
     """Stretch the head of uint8 (B, 1, H, W) slices over (B, 1, size, size), by nearest pixel."""
-    top, bottom, left, right = head_box(images).unsqueeze(-1).unbind(-2)
+    return crop_to_box(images, head_box(images), size)
+
+
+def crop_to_box(images: Tensor, box: Tensor, size: int) -> Tensor:
+    """`crop_to_head`, for a `head_box` that is already known."""
+    top, bottom, left, right = box.unsqueeze(-1).unbind(-2)
     centres = 2 * torch.arange(size, device=images.device) + 1
     rows = top + centres * (bottom - top) // (2 * size)
     columns = left + centres * (right - left) // (2 * size)

@@ -1,0 +1,3 @@
+# Use every GPU, through DDP.
+trainer:
+  devices: auto

@@ -1,0 +1,3 @@
+# Log to Weights & Biases: settings, curves and scores, but no scans or file names.
+wandb:
+  enabled: true

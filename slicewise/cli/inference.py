@@ -1,0 +1,59 @@
+"""Commands that use a checkpoint."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from jsonargparse import ArgumentParser
+
+import slicewise
+from slicewise.cli.arguments import add_checkpoint, add_out
+from slicewise.cli.lightning import SlicewiseCLI
+from slicewise.cli.printing import print_run, print_table
+from slicewise_core import team
+from slicewise_core.errors import SlicewiseError
+
+
+def _parse(
+    command: str, args: list[str], out: str, add_more: Callable[[ArgumentParser], Any] | None = None
+) -> tuple[SlicewiseCLI, dict[str, Any]]:
+    """Parse a command line, into the arguments that these workflows share."""
+
+    def add_arguments(parser: ArgumentParser) -> None:
+        add_checkpoint(parser)
+        add_out(parser, out)
+        if add_more:
+            add_more(parser)
+
+    cli = SlicewiseCLI(command, args, add_arguments, takes_model=False)
+    return cli, {
+        "checkpoint": cli.config.ckpt_path,
+        # Defaults would hide how the checkpoint reads its files.
+        "config": cli.sections(defaults=False),
+        **{name: cli.config[name] for name in ("out", "overwrite", "trust")},
+    }
+
+
+def _score(command: str, part: Literal["val", "test"], args: list[str]) -> None:
+    _, arguments = _parse(command, args, "The folder for metrics, predictions and the report.")
+    print_run(slicewise.evaluate(part=part, **arguments), arguments["out"])
+
+
+def validate(args: list[str]) -> None:
+    _score("validate", "val", args)
+
+
+def test(args: list[str]) -> None:
+    _score("test", "test", args)
+
+
+def predict(args: list[str]) -> None:
+    cli, arguments = _parse("predict", args, "A .csv or .parquet file.")
+    table = slicewise.predict(**arguments)
+    if team.rank():
+        return
+    print_table(("Prediction", "Slices"), table["prediction"].value_counts().items())
+    if unfamiliar := table["unfamiliar"].eq(True).sum():
+        print(f"Slices unlike the training data (column `unfamiliar`): {unfamiliar:,}.")
+    print(f"Predictions: {arguments['out']}")
+    if "error" in table and not cli.config.data.skip_bad:
+        raise SlicewiseError(f"Unreadable files (column `error`): {table['error'].count():,}.")

@@ -1,0 +1,79 @@
+"""Finds the command. Nothing heavy is imported until there is one to run."""
+
+import difflib
+import logging
+import sys
+from argparse import ArgumentError
+from collections.abc import Sequence
+from importlib import import_module
+
+from slicewise_core.errors import SlicewiseError
+
+# Each command's module in this package, and its line in the help.
+COMMANDS = {
+    "demo": ("tools", "Fit and predict on synthetic phantoms"),
+    "fit": ("training", "Train a recipe, and score it on held-out patients"),
+    "crossval": ("training", "Score a recipe on every slice, out of fold"),
+    "compare": ("training", "Rank several recipes on the same folds"),
+    "sweep": ("training", "Search a recipe's settings"),
+    "validate": ("inference", "Score a checkpoint on the validation part, or on all scans"),
+    "test": ("inference", "Score a checkpoint on the test part, or on all scans"),
+    "predict": ("inference", "Classify scans with a checkpoint"),
+    "explain": ("inference", "Draw heat maps, and rank the features that matter"),
+    "export": ("inference", "Write a checkpoint as ONNX"),
+    "audit": ("scans", "Look for leaks and shortcuts in a data set"),
+    "features": ("scans", "Write a recipe's features as a table"),
+    "segment": ("scans", "Write a tumour mask for each slice"),
+    "denoise": ("scans", "Compare four denoisers"),
+    "fetch": ("tools", "Download a public data set"),
+    "recipes": ("tools", "List the shipped configs"),
+    "cache": ("tools", "Show or clear the cache"),
+}
+
+
+def usage() -> str:
+    commands = "\n".join(f"  {name:<10}{line}" for name, (_, line) in COMMANDS.items())
+    return (
+        "usage: slicewise COMMAND [options]\n\n"
+        "Classifies brain MRI slices. A research tool, not a medical device.\n\n"
+        f"{commands}\n\n"
+        "Start with: slicewise fit --config fesae --data.source FOLDER --out RUN\n"
+        "`slicewise COMMAND --help` lists a command's options."
+    )
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
+    name, *rest = list(sys.argv[1:] if args is None else args) or ["--help"]
+    if name in ("-h", "--help", "help"):
+        print(usage())
+        return 0
+    if name == "--version":
+        print("slicewise", import_module("importlib.metadata").version("slicewise"))
+        return 0
+    if name not in COMMANDS:
+        close = difflib.get_close_matches(name, COMMANDS, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else "`slicewise --help` lists them."
+        return _fail(f"There is no command {name!r}. {hint}", 2)
+
+    handler = logging.StreamHandler()
+    loggers = [logging.getLogger(package) for package in ("slicewise", "slicewise_core")]
+    for logger in loggers:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    try:
+        return getattr(import_module(f"slicewise.cli.{COMMANDS[name][0]}"), name)(rest) or 0
+    except ArgumentError as error:
+        return _fail(f"{error}\n`slicewise {name} --help` lists the options.", 2)
+    except (SlicewiseError, OSError) as error:
+        return _fail(str(error), 1)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 130)
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,99 @@
+"""Commands that work on scans without Lightning."""
+
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import ArgumentParser, Namespace
+
+import slicewise
+from slicewise.cli.arguments import add_checkpoint, add_out, new_parser, take_configs
+from slicewise.workflows.config import load_config
+from slicewise.workflows.targets import check_targets
+from slicewise_core.data.slices import SliceSet
+from slicewise_core.data.source_options import SourceOptions
+from slicewise_core.devices import choose_device
+from slicewise_core.specs import construct
+
+
+def _parser(command: str, out: str) -> ArgumentParser:
+    parser = new_parser(command)
+    add_out(parser, out)
+    parser.add_class_arguments(SourceOptions, "data")
+    parser.add_argument("--device", default="auto", help="Such as cpu or cuda:1.")
+    return parser
+
+
+def _open(given: Namespace, labelled: bool = False) -> tuple[SliceSet, Path, Any]:
+    device = choose_device(given.device)
+    slices = SourceOptions.from_section(given.data.as_dict()).open(labelled)
+    return slices, Path(given.out).expanduser(), device
+
+
+def features(args: list[str]) -> None:
+    parser = _parser("features", "A .csv or .parquet file.")
+    parser.add_argument("--config", help="A recipe; change it as in --model.extractor.size 128.")
+    add_checkpoint(parser, required=False)
+    config, rest = take_configs(args, r"model\..+")
+    given = parser.parse_args(rest)
+    data = parser.parse_args(rest, defaults=False).as_dict().get("data", {})
+    table = slicewise.features(
+        load_config([config, {"data": data}]),
+        out=given.out,
+        checkpoint=given.ckpt_path,
+        device=given.device,
+        overwrite=given.overwrite,
+        trust=given.trust,
+    )
+    print(f"{table.shape[1] - 2:,} features of {len(table):,} slices: {given.out}")
+
+
+def audit(args: list[str]) -> None:
+    from slicewise.workflows.audit import audit
+
+    parser = _parser("audit", "The folder for audit.json, report.html and manifest.csv.")
+    parser.add_argument("--seed", type=int, default=0, help="Seeds the quick models' splits.")
+    given = parser.parse_args(args)
+    slices, out, device = _open(given, labelled=True)
+    check_targets(slices, out, ("audit.json", "report.html", "manifest.csv"), given.overwrite)
+    result = audit(slices, out, device=device, seed=given.seed)
+    print(result["verdict"], *(f"- {finding}" for finding in result["findings"]), sep="\n")
+    print(f"Report: {out / 'report.html'}")
+
+
+def segment(args: list[str]) -> None:
+    from slicewise.workflows.segment import segment
+    from slicewise_core.features.segmentation import SoliditySegmenter
+
+    parser = _parser("segment", "The folder for the masks.")
+    parser.add_class_arguments(SoliditySegmenter, "segmenter")
+    given = parser.parse_args(args)
+    segmenter = construct(SoliditySegmenter, given.segmenter.as_dict())
+    slices, out, device = _open(given)
+    result = segment(slices, out, segmenter=segmenter, device=device, overwrite=given.overwrite)
+    print(f"{result['slices']:,} masks, {result['empty']:,} of them empty: {out}")
+    if result["scored"]:
+        print(f"Mean Dice against your {result['scored']:,} masks: {result['dice']:.3f}")
+
+
+def denoise(args: list[str]) -> None:
+    from slicewise.cli.printing import print_table
+    from slicewise.workflows.denoise import denoise
+
+    parser = _parser("denoise", "The folder for denoise.csv and denoise.png.")
+    own = parser.add_function_arguments(denoise, skip={"slices", "out", "device", "overwrite"})
+    given = parser.parse_args(args)
+    slices, out, device = _open(given)
+    settings = {name: given[name] for name in own}
+    result = denoise(slices, out, device=device, overwrite=given.overwrite, **settings)
+    print_table(
+        ("Denoiser", "Setting", "MSE", "SNR, dB", "PSNR, dB"),
+        (
+            (
+                row["denoiser"],
+                f"{row['setting']} {row['value']}" if row["denoiser"] != "none" else "",
+                *(f"{row[score]:.1f}" for score in ("mse", "snr", "psnr")),
+            )
+            for row in result["ranking"]
+        ),
+    )
+    print(f"Best: {result['best']['denoiser']}. Plot: {out / 'denoise.png'}")

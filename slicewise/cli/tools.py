@@ -1,0 +1,59 @@
+"""Commands that need no scans."""
+
+from slicewise.cli.arguments import add_out, new_parser
+from slicewise.cli.printing import print_run, print_table
+from slicewise.workflows.config import read_yaml, shipped, summary
+
+
+def demo(args: list[str]) -> None:
+    parser = new_parser("demo")
+    add_out(parser, "The run folder; by default a new one in runs/.", required=False)
+    given = parser.parse_args(args)
+
+    from slicewise.workflows.demo import demo
+    from slicewise.workflows.run_folder import default_folder
+
+    out = given.out or default_folder("demo")
+    print_run(demo(out, overwrite=given.overwrite), out)
+
+
+def recipes(args: list[str]) -> None:
+    new_parser("recipes").parse_args(args)
+    configs = shipped()
+    models = {name: path for name, path in configs.items() if "model" in read_yaml(path)}
+    overlays = {name: path for name, path in configs.items() if name not in models}
+    kinds = {"recipe": models, "overlay": overlays, "sweep": shipped("sweeps")}
+    print_table(
+        ("Name", "Kind", "What it is"),
+        (
+            (name, kind, summary(path))
+            for kind, paths in kinds.items()
+            for name, path in paths.items()
+        ),
+    )
+
+
+def cache(args: list[str]) -> None:
+    from slicewise_core.data.cache import Cache
+
+    parser = new_parser("cache")
+    parser.add_argument("--clear", action="store_true", help="Empty it.")
+    store = Cache()
+    if parser.parse_args(args).clear:
+        store.clear()
+    print(f"{store.folder}: {store.size() / 1e6:,.1f} MB of at most {store.limit / 1e9:g} GB")
+
+
+def fetch(args: list[str]) -> None:
+    from slicewise.workflows.fetch import PUBLIC_SETS, fetch
+
+    parser = new_parser("fetch")
+    parser.add_argument("name", nargs="?", help="The set; leave it out to list them.")
+    parser.add_argument("--out", type=str | None, help="A new folder; by default data/NAME.")
+    given = parser.parse_args(args)
+    if not given.name:
+        rows = ((name, each.content, each.licence) for name, each in PUBLIC_SETS.items())
+        return print_table(("Name", "Content", "Licence"), rows)
+    fetched = fetch(given.name, given.out or f"data/{given.name}")
+    print(f"Credit: {fetched.credit}\nLicence: {fetched.licence}\nPage: {fetched.page}")
+    print(f"Use it with --data.source {fetched.source}")

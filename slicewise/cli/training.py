@@ -1,0 +1,79 @@
+"""Commands that train."""
+
+from pathlib import Path
+
+from jsonargparse import ArgumentParser
+
+import slicewise
+from slicewise.cli.arguments import add_out, add_trust
+from slicewise.cli.lightning import SlicewiseCLI
+from slicewise.cli.printing import print_run, print_table, with_interval
+from slicewise.workflows.run_folder import default_folder
+from slicewise_core import team
+from slicewise_core.errors import SlicewiseError
+from slicewise_core.report.page import decimal, thousands
+
+
+def _add_run_folder(parser: ArgumentParser) -> None:
+    add_out(parser, "The folder for the results; by default a new one in runs/.", required=False)
+    parser.add_argument("--resume", action="store_true", help="Go on with the run in --out.")
+
+
+def _run_folder(cli: SlicewiseCLI, command: str) -> dict:
+    given = cli.config
+    if given.resume and not given.out:
+        raise SlicewiseError("--resume needs the --out of the run to go on with.")
+    out = given.out or default_folder(command)
+    return {"out": out, "overwrite": given.overwrite, "resume": given.resume}
+
+
+def fit(args: list[str]) -> None:
+    def add_arguments(parser: ArgumentParser) -> None:
+        _add_run_folder(parser)
+        parser.add_argument("--init_from", type=str | None, help="A model.ckpt to start from.")
+        add_trust(parser)
+
+    cli = SlicewiseCLI("fit", args, add_arguments)
+    folder = _run_folder(cli, "fit")
+    metrics = slicewise.fit(
+        cli.sections(), init_from=cli.config.init_from, trust=cli.config.trust, **folder
+    )
+    print_run(metrics, folder["out"])
+
+
+def crossval(args: list[str]) -> None:
+    cli = SlicewiseCLI("crossval", args, _add_run_folder)
+    folder = _run_folder(cli, "crossval")
+    print_run(slicewise.crossval(cli.sections(), **folder), folder["out"])
+
+
+def compare(args: list[str]) -> int:
+    def add_arguments(parser: ArgumentParser) -> None:
+        parser.add_argument("recipes", nargs="+", help="Recipes' names or YAML files.")
+        _add_run_folder(parser)
+
+    cli = SlicewiseCLI("compare", args, add_arguments, takes_model=False)
+    folder = _run_folder(cli, "compare")
+    config = cli.sections() | {"model": cli.given_model}
+    board = slicewise.compare(cli.config.recipes, config=config, **folder)
+    failed = board[board["error"] != ""]
+    if team.rank():
+        return 0
+    print_table(
+        ("Recipe", "Accuracy (95% interval)", "Balanced", "p", "Fit, s", "Slices/s"),
+        (
+            (
+                row.recipe,
+                with_interval(row.accuracy, (row.accuracy_low, row.accuracy_high)),
+                with_interval(row.balanced_accuracy, None),
+                decimal(row.p_value),
+                decimal(row.fit_seconds, 1),
+                thousands(row.slices_per_second),
+            )
+            for row in board.drop(failed.index).itertuples()
+        ),
+    )
+    for row in failed.itertuples():
+        print(f"{row.recipe} failed: {row.error}")
+    print(f"Leaderboard: {Path(folder['out'], 'leaderboard.html')}")
+    return int(len(failed) > 0)

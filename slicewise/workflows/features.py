@@ -1,0 +1,96 @@
+"""`features`: a recipe's features as a table. It does not import Lightning."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from slicewise.workflows.config import Config, ConfigSource, load_config
+from slicewise.workflows.targets import check_table_target
+from slicewise_core.checkpoints import cautious_resolver, read_checkpoint
+from slicewise_core.data.source_options import SourceOptions
+from slicewise_core.devices import choose_device
+from slicewise_core.errors import SlicewiseError
+from slicewise_core.features.base import Extractor
+from slicewise_core.features.extraction import extract
+from slicewise_core.files import write_table
+from slicewise_core.specs import Spec, build
+
+
+def features(
+    config: ConfigSource = (),
+    source: str | Path | None = None,
+    *,
+    out: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    checkpoint: str | Path | None = None,
+    device: str | torch.device = "auto",
+    overwrite: bool = False,
+    trust: Sequence[str] = (),
+) -> pd.DataFrame:
+    """Return `path`, `slice` and one column per feature, and write them to `out` if it is given.
+
+    The extractor is the one that `config` names, or the trained one in `checkpoint`.
+    """
+    merged = load_config(config, source, settings)
+    if checkpoint:
+        content = read_checkpoint(Path(checkpoint).expanduser())
+        merged = load_config([{"data": {"read": content["read"]}}, merged])
+        extractors = _from_checkpoint(content, trust)
+    else:
+        extractors = _from_config(merged)
+    options, place = SourceOptions.from_section(merged["data"]), choose_device(device)
+    if out:
+        check_table_target(Path(out).expanduser(), options.source, overwrite)
+    slices = options.open(labelled=False)
+    blocks = [
+        pd.DataFrame(
+            extract(extractor, slices, place).numpy(),
+            columns=[prefix + name for name in extractor.feature_names],
+            copy=False,
+        )
+        for prefix, extractor in extractors.items()
+    ]
+    table = pd.concat([slices.table[["path", "slice"]], *blocks], axis=1)
+    if out:
+        write_table(Path(out).expanduser(), table)
+    return table
+
+
+def _extractor_specs(model: Spec, name: str = "", key: str = "") -> Iterator[tuple[str, str, Spec]]:
+    """Each extractor's column prefix, its prefix in a state dict, and its spec."""
+    arguments = model.get("init_args") or {}
+    if "extractor" in arguments:
+        yield name, f"{key}extractor.", arguments["extractor"]
+    for number, (member, spec) in enumerate(arguments.get("members", {}).items()):
+        yield from _extractor_specs(spec, f"{name}{member}.", f"{key}members.{number}.")
+
+
+def _from_config(config: Config) -> dict[str, Extractor]:
+    torch.manual_seed(config["seed_everything"])
+    specs = list(_extractor_specs(config.get("model") or {}))
+    if not specs:
+        raise SlicewiseError("Name a recipe with --config, or a trained one with --ckpt_path.")
+    extractors = {name: build(spec) for name, _, spec in specs}
+    for extractor in extractors.values():
+        if not isinstance(extractor, Extractor):
+            raise SlicewiseError(f"{extractor!r} is not an Extractor.")
+        if extractor.trainable:
+            raise SlicewiseError(
+                f"This recipe's {type(extractor).__name__} learns from data. Fit it, then give "
+                "--ckpt_path RUN/model.ckpt in place of --config."
+            )
+        extractor.load_initial_weights()
+    return extractors
+
+
+def _from_checkpoint(content: dict[str, Any], trust: Sequence[str]) -> dict[str, Extractor]:
+    extractors, state = {}, content["state_dict"]
+    for name, prefix, spec in _extractor_specs(content["model"]):
+        extractors[name] = build(spec, cautious_resolver(trust))
+        extractors[name].load_state_dict(
+            {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+        )
+    return extractors

@@ -1,0 +1,45 @@
+"""The settings that open a source, as a config's `data` section has them."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from slicewise_core.data.options import Columns, ReadOptions
+from slicewise_core.data.slices import SliceSet
+from slicewise_core.errors import SlicewiseError
+from slicewise_core.specs import construct
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """Where the scans are, and how to read them.
+
+    Attributes:
+        source: A folder, a manifest (CSV or xlsx) or one file.
+        columns: The manifest's own column names.
+        read: How files become grey slices.
+        subject_pattern: A regular expression that finds the subject in a path.
+        skip_bad: Leave unreadable files out instead of stopping.
+    """
+
+    source: str | None = None
+    columns: Columns = Columns()
+    read: ReadOptions = ReadOptions()
+    subject_pattern: str | None = None
+    skip_bad: bool = False
+
+    @classmethod
+    def from_section(cls, data: dict[str, Any]) -> Self:
+        """Take what concerns reading, and leave the settings of the split."""
+        return construct(cls, {key.name: data[key.name] for key in fields(cls) if key.name in data})
+
+    def open(self, labelled: bool) -> SliceSet:
+        if not self.source:
+            raise SlicewiseError("Name the scans: --data.source FOLDER_OR_MANIFEST.")
+        return SliceSet.open(
+            self.source,
+            options=self.read,
+            columns=self.columns,
+            subject_pattern=self.subject_pattern,
+            labelled=labelled,
+            on_bad="skip" if self.skip_bad else "raise",
+        )

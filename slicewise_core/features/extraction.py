@@ -1,0 +1,109 @@
+"""Running an extractor over a set of slices, once."""
+
+import json
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slicewise_core import team
+from slicewise_core.data.cache import digest
+from slicewise_core.data.slices import SliceSet
+from slicewise_core.devices import pixels_per_batch
+from slicewise_core.errors import SlicewiseError
+from slicewise_core.features.base import Extractor
+from slicewise_core.progress import progress_bar
+from slicewise_core.specs import describe
+
+_ROWS_PER_CACHE_CALL = 512
+
+
+def identity(extractor: Extractor, device: torch.device) -> str:
+    """A digest of all that decides an extractor's values: settings, version, precision, weights."""
+    settings = [describe(extractor), extractor.version, str(extractor.dtype_on(device))]
+    weights = [
+        value.cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
+        if isinstance(value, Tensor)
+        else repr(value)
+        for value in extractor.state_dict().values()
+    ]
+    return digest(json.dumps(settings, sort_keys=True, default=repr), *weights)
+
+
+def extract(extractor: Extractor, slices: SliceSet, device: torch.device) -> Tensor:
+    """The (N, F) float32 features of `slices`, on the CPU.
+
+    Cached rows are not computed again, and the processes of a run share the rest.
+    """
+    rows = np.array_split(np.arange(len(slices)), team.size())[team.rank()]
+    shards = team.gather(lambda: _extract(extractor, slices.subset(rows), device))
+    return torch.from_numpy(np.concatenate(shards) if len(shards) > 1 else shards[0])
+
+
+def _extract(extractor: Extractor, slices: SliceSet, device: torch.device) -> np.ndarray:
+    features = np.empty((len(slices), len(extractor.feature_names)), np.float32)
+    prefix = identity(extractor, device)
+    keys = [digest(prefix, key) for key in slices.table["key"]]
+    missing = np.ones(len(slices), bool)
+    for start in range(0, len(keys), _ROWS_PER_CACHE_CALL):
+        some = keys[start : start + _ROWS_PER_CACHE_CALL]
+        found = slices.cache.get_many(some) if slices.cache else {}
+        for row, key in enumerate(some, start):
+            if key in found:
+                features[row], missing[row] = np.frombuffer(found[key], np.float32), False
+
+    wanted = np.flatnonzero(missing)
+    for places, values in _compute(extractor, slices.subset(wanted), device):
+        rows = wanted[places]
+        _check(extractor, values, slices, rows)
+        features[rows] = values
+        if slices.cache:
+            slices.cache.put_many({keys[row]: features[row].tobytes() for row in rows})
+    return features
+
+
+def _compute(
+    extractor: Extractor, slices: SliceSet, device: torch.device
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield row positions and their features, several batches at a time so a GPU seldom waits."""
+    if not len(slices):
+        return
+    was_training = extractor.training
+    extractor.to(device).eval()
+    rows: list[np.ndarray] = []
+    values: list[Tensor] = []
+    left = len(slices)
+    budget = pixels_per_batch(device, extractor.bytes_per_pixel)
+    with progress_bar("Extracting features", len(slices)) as advance:
+        for batch in slices.batches(extractor.view, budget):
+            masks = None if batch.masks is None else _send(batch.masks, device)
+            with torch.inference_mode():
+                values.append(extractor(_send(batch.pixels, device), masks).float())
+            rows.append(batch.rows)
+            left -= len(batch.rows)
+            advance(len(batch.rows))
+            if not left or sum(map(len, rows)) >= _ROWS_PER_CACHE_CALL:
+                yield np.concatenate(rows), torch.cat(values).cpu().numpy()
+                rows, values = [], []
+    extractor.train(was_training)
+
+
+def _send(pixels: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(pixels)
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda"
+        else tensor.to(device)
+    )
+
+
+def _check(extractor: Extractor, values: np.ndarray, slices: SliceSet, rows: np.ndarray) -> None:
+    name, expected = type(extractor).__name__, (len(rows), len(extractor.feature_names))
+    if values.shape != expected:
+        raise SlicewiseError(f"{name} gave features shaped {values.shape}, not {expected}.")
+    if len(bad := rows[~np.isfinite(values).all(axis=1)]):
+        raise SlicewiseError(
+            f"{name} gave features that are not finite for {slices.table['path'][bad[0]]}. "
+            "If it was being trained, lower the learning rate."
+        )

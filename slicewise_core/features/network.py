@@ -1,0 +1,91 @@
+"""Extractors that are neural networks, and so can be trained."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from slicewise_core.data.options import STANDARD_SIZE, View
+from slicewise_core.devices import has_bfloat16
+from slicewise_core.features.base import Extractor
+from slicewise_core.nn.small_cnn import small_cnn
+from slicewise_core.ops.head import crop_to_head
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+class Network(Extractor):
+    """A network's embeddings. A subclass defines `embed`, then calls `name_features`."""
+
+    def __init__(self, size: int, crop: bool, mirror: bool, precision: Precision) -> None:
+        super().__init__()
+        self.size, self.crop, self.mirror, self.precision = size, crop, mirror, precision
+        self.view = View(max(size, STANDARD_SIZE))
+
+    def embed(self, images: Tensor) -> Tensor:
+        """Map (B, 1, size, size) floats between 0 and 1 to (B, F)."""
+        raise NotImplementedError
+
+    def name_features(self) -> None:
+        self.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        try:
+            with torch.no_grad():
+                width = self.embed(torch.zeros(1, 1, self.size, self.size)).shape[1]
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(f"The network does not take size {self.size}: {error}") from error
+        self.feature_names = [f"embedding_{index}" for index in range(width)]
+
+    def preprocess(self, slices: Tensor) -> Tensor:
+        """Crop and resize uint8 slices to the network's input, still as uint8."""
+        if self.crop:
+            slices = crop_to_head(slices, slices.shape[-1])
+        if slices.shape[-2:] == (self.size, self.size):
+            return slices
+        resized = interpolate(slices.float(), self.size, mode="bilinear", antialias=True)
+        return resized.round().to(torch.uint8)
+
+    def dtype_on(self, device: torch.device) -> torch.dtype:
+        halved = has_bfloat16(device) if self.precision == "auto" else self.precision == "bfloat16"
+        return torch.bfloat16 if halved else torch.float32
+
+    def forward(self, slices: Tensor, masks: Tensor | None = None) -> Tensor:
+        images = self.preprocess(slices) / 255
+        halved = self.dtype_on(slices.device) == torch.bfloat16
+        with torch.autocast(slices.device.type, torch.bfloat16, enabled=halved):
+            embeddings = self.embed(images).float()
+            if self.mirror:
+                embeddings = (embeddings + self.embed(images.flip(-1))) / 2
+        return embeddings
+
+
+class SmallCNN(Network):
+    """Convolution, max-pooling, dropout and flatten, learned from the training part.
+
+    Args:
+        size: The side of the network's input.
+        channels: The width of each block.
+        dropout: The share of outputs dropped in training.
+        crop: Stretch the head's bounding box over the input.
+        mirror: Average the embeddings of a slice and of its left-right mirror image.
+        precision: Of inference; `auto` takes bfloat16 where the device has it.
+    """
+
+    trainable = True
+
+    def __init__(
+        self,
+        size: int = 64,
+        channels: Sequence[int] = (16, 32, 64, 128, 128),
+        dropout: float = 0.2,
+        crop: bool = True,
+        mirror: bool = True,
+        precision: Precision = "auto",
+    ) -> None:
+        super().__init__(size, crop, mirror, precision)
+        self.layers = small_cnn(channels, dropout)
+        self.name_features()
+
+    def embed(self, images: Tensor) -> Tensor:
+        return self.layers(images - 0.5).flatten(1)

@@ -1,0 +1,59 @@
+"""The sparse autoencoder that FESAE stacks."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from slicewise_core.nn.energy import TopKEnergy
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """What pretraining adds to the reconstruction error. Each is divided by the input's width.
+
+    Attributes:
+        l2: Weight of half the sum of squared weights.
+        l1: Weight of the sum of absolute weights.
+        sparsity: Weight of the KL divergence of each unit's mean activation from `proportion`.
+        proportion: The mean activation that a unit should have.
+    """
+
+    l2: float = 0.001
+    l1: float = 0.0
+    sparsity: float = 1.0
+    proportion: float = 0.05
+
+    def __post_init__(self) -> None:
+        if not 0 < self.proportion < 1 or min(self.l2, self.l1, self.sparsity) < 0:
+            raise ValueError("Penalties cannot be negative, and proportion lies between 0 and 1.")
+
+
+class SparseAutoencoder(nn.Module):
+    """A sigmoid encoder, the energy layer and a linear decoder. Calling it gives the code."""
+
+    def __init__(self, inputs: int, hidden: int, alpha: float) -> None:
+        super().__init__()
+        self.encoder = nn.Linear(inputs, hidden)
+        self.energy = TopKEnergy(alpha)
+        self.decoder = nn.Linear(hidden, inputs)
+
+    def activate(self, inputs: Tensor) -> Tensor:
+        return self.encoder(inputs).sigmoid()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.energy(self.activate(inputs))
+
+    def loss(self, inputs: Tensor, penalties: Penalties) -> Tensor:
+        """The mean squared reconstruction error of (B, inputs) rows, plus the penalties."""
+        activations = self.activate(inputs)
+        error = nn.functional.mse_loss(self.decoder(self.energy(activations)), inputs)
+        wanted, mean = penalties.proportion, activations.mean(0).clamp(1e-6, 1 - 1e-6)
+        divergence = wanted * torch.log(wanted / mean)
+        divergence = divergence + (1 - wanted) * torch.log((1 - wanted) / (1 - mean))
+        penalty = penalties.sparsity * divergence.sum()
+        for weights in (self.encoder.weight.flatten(), self.decoder.weight.flatten()):
+            penalty = penalty + penalties.l2 / 2 * weights.dot(weights)
+            if penalties.l1:
+                penalty = penalty + penalties.l1 * weights.abs().sum()
+        return error + penalty / inputs.shape[1]
