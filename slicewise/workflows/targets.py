@@ -36,7 +36,7 @@ def _identity(file: Path) -> tuple[int, int]:
 
 
 def check_table_target(target: Path, source: str | None, overwrite: bool) -> None:
-    """Refuse a table that has no known format, or would replace the source or, unasked, any file."""
+    """Refuse a table of no known format, or one that replaces the source or, unasked, a file."""
     if target.suffix.lower() not in (".csv", ".parquet") or target.is_dir():
         raise SlicewiseError(f"--out must name a .csv or .parquet file, not {target}.")
     if not target.exists():

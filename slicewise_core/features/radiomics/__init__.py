@@ -1,0 +1,5 @@
+"""Radiomic features of a region, under the names and definitions of PyRadiomics."""
+
+from slicewise_core.features.radiomics.extractor import Radiomics
+
+__all__ = ["Radiomics"]
