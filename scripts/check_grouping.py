@@ -37,7 +37,7 @@ EDITS: dict[str, Callable[[Image.Image], Image.Image]] = {
     "mirrored": ImageOps.mirror,
     "upside down": ImageOps.flip,
     "1.3 times as bright": lambda image: image.point(lambda level: min(1.3 * level, 255)),
-    "1.6 times as bright": lambda image: image.point(lambda level: min(1.6 * level, 255)),
+    "twice as bright": lambda image: image.point(lambda level: min(2 * level, 255)),
     "gamma 0.6": lambda image: image.point(lambda level: 255 * (level / 255) ** 0.6),
 }
 

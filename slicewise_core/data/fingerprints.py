@@ -13,6 +13,8 @@ from slicewise_core.ops.head import head_mask
 
 SIDE = 32
 _ROWS_PER_BLOCK = 256
+_NEARLY_WHITE = 235
+_FEWEST_CELLS = 16
 _FLIPS = ((), (1,), (2,), (1, 2))
 
 
@@ -34,7 +36,9 @@ def foreground(prints: np.ndarray) -> np.ndarray:
 
 def is_blank(prints: np.ndarray) -> np.ndarray:
     """Tell which slices show too little for a likeness to say anything about the patient."""
-    return foreground(prints).mean(axis=1) < 0.08
+    images = prints.reshape(-1, SIDE, SIDE).astype(np.int16)
+    edges = sum((np.abs(np.diff(images, 2, axis)) > 2).mean(axis=(1, 2)) for axis in (1, 2))
+    return (foreground(prints).mean(axis=1) < 0.08) | (edges < 0.05)
 
 
 def textures(prints: Tensor) -> Tensor:
@@ -68,35 +72,46 @@ def agree(first: Tensor, second: Tensor, levels: Sequence[float]) -> Tensor:
     Flips and brightness are set aside. Editing an image changes few places, or all of them very
     little; moving to the next slice changes most of them.
     """
-    a, b = _standardise(first), _standardise(second)
-    detail_a, detail_b = _detail(a), _detail(b)
+    detail_a, detail_b = _detail(_standardise(first)), _detail(_standardise(second))
     fits = [(detail_a * detail_b.flip(axes)).sum(dim=(1, 2)) for axes in _FLIPS]
     best = torch.stack(fits).argmax(dim=0)[:, None, None]
+    a, b = first.view(-1, SIDE, SIDE), second.view(-1, SIDE, SIDE)
     b = torch.where(best % 2 == 1, b.flip(1), b)
     b = torch.where(best >= 2, b.flip(2), b)
-    return _agree_one_way(a, b, levels) | _agree_one_way(b, a, levels)
+
+    unclipped = (torch.maximum(a, b) < _NEARLY_WHITE).float()
+    a, b = _standardise(a.flatten(1)), _standardise(b.flatten(1))
+    is_clear = _blur(unclipped, 1) > 0.95
+    one_way, other_way = (
+        _correlate_locally(_match_brightness(source, target, unclipped), target, is_clear, levels)
+        for source, target in ((a, b), (b, a))
+    )
+    return one_way | other_way
 
 
-def _agree_one_way(source: Tensor, target: Tensor, levels: Sequence[float]) -> Tensor:
-    a, b = _detail(_match_brightness(source, target)), _detail(target)
+def _correlate_locally(a: Tensor, b: Tensor, where: Tensor, levels: Sequence[float]) -> Tensor:
+    a, b = _detail(a), _detail(b)
     energy_a, energy_b = _blur(a * a, 1), _blur(b * b, 1)
-    textured = torch.minimum(energy_a, energy_b) > 0.04**2  # not background, not clipped to white
+    textured = where & (torch.minimum(energy_a, energy_b) > 0.04**2)
     correlation = torch.where(textured, _blur(a * b, 1) * (energy_a * energy_b).rsqrt(), 0)
-    half = textured.sum(dim=(1, 2)) / 2
-    return torch.stack([(correlation > level).sum(dim=(1, 2)) > half for level in levels])
+    majority = (textured.sum(dim=(1, 2)) / 2).clamp(min=_FEWEST_CELLS)
+    return torch.stack([(correlation > level).sum(dim=(1, 2)) > majority for level in levels])
 
 
-def _match_brightness(source: Tensor, target: Tensor) -> Tensor:
-    """Apply the cubic tone curve that brings `source` closest to `target`."""
-    fitted = torch.zeros_like(source)
-    basis = [torch.full_like(source, 1 / SIDE)]
-    for _ in range(3):  # orthogonal polynomials, since raw powers are ill-conditioned in float32
+def _match_brightness(source: Tensor, target: Tensor, mask: Tensor) -> Tensor:
+    """Within `mask`, apply the cubic tone curve that brings `source` closest to `target`."""
+    # Orthogonal polynomials, since raw powers are ill-conditioned in float32.
+    basis = [functional.normalize(mask, dim=(1, 2))]
+    for _ in range(3):
         term = basis[-1] * source
         for earlier in basis[-2:]:
-            term = term - earlier * (term * earlier).sum(dim=(1, 2), keepdim=True)
+            term = term - _project(term, earlier)
         basis.append(functional.normalize(term, dim=(1, 2), eps=1e-3))
-        fitted += basis[-1] * (target * basis[-1]).sum(dim=(1, 2), keepdim=True)
-    return fitted
+    return sum((_project(target, term) for term in basis), start=(1 - mask) * target)
+
+
+def _project(images: Tensor, unit: Tensor) -> Tensor:
+    return unit * (images * unit).sum(dim=(1, 2), keepdim=True)
 
 
 def _standardise(prints: Tensor) -> Tensor:

@@ -30,7 +30,8 @@ def verdict(audit: Audit) -> tuple[str, str]:
     given_away = " and ".join("file headers" if n == "headers" else "outlines" for n in shortcuts)
     also = f" Besides, {given_away} give the class away, which no split cures." * bool(shortcuts)
     for column, overlap in audit["overlap"].items():
-        if overlap["leaking"]:
+        is_certain = overlap["leaking"] > overlap["inferred"]
+        if is_certain or overlap["inferred"] > 0.05 * overlap["test_slices"]:
             what, where = _HELD_OUT[column]
             return "leaks", (
                 f"Do not trust a score on the given {column}: {overlap['leaking']:,} of "
@@ -40,6 +41,8 @@ def verdict(audit: Audit) -> tuple[str, str]:
         return "leaks", f"A random split inflates the score on this set: split by group.{also}"
     if shortcuts:
         return "caution", f"A high score may mean little here: {given_away} give the class away."
+    if any(overlap["leaking"] for overlap in audit["overlap"].values()):
+        return "caution", "A few held-out slices look as if their patient is also in training."
     if audit["copies"]["conflicting_images"]:
         return "caution", "Some images bear conflicting labels: correct them before training."
     score = audit["scores"]["grouped_split"]

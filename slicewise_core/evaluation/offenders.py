@@ -72,7 +72,7 @@ def odd_images(slices: SliceSet, grouping: Grouping) -> dict[str, list[int]]:
     corners = np.median(prints[:, [0, SIDE - 1, -SIDE, -1]], axis=1)
     reasons = {
         "blank": is_blank(prints),
-        "bright background": corners > np.median(corners) + 100,
+        "bright border": corners > np.median(corners) + 100,
         "unusual proportions": np.abs(aspect - np.median(aspect)) > np.log(1.6),
         "very small": side < np.median(side) / 4,
         "unlike the rest": _is_outlier(prints),

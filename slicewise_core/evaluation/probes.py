@@ -1,6 +1,5 @@
 """Quick models that show how much of a score needs no look at the disease."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -44,22 +43,26 @@ class Probes:
         from sklearn.ensemble import RandomForestClassifier
 
         forest = RandomForestClassifier(
-            15, min_samples_leaf=3, max_features=None, class_weight="balanced"
-        ).set_params(random_state=self.seed)
+            15,
+            min_samples_leaf=3,
+            max_features=None,
+            class_weight="balanced",
+            random_state=self.seed,
+        )
         features = self.table[["width", "height", "file_bytes"]].to_numpy(dtype=np.float64)
-        return self._score(lambda: forest, features, self.grouped_folds)
+        return self._score(forest, features, self.grouped_folds)
 
     def outline(self, device: torch.device) -> Score | None:
         """Score the quick model on the head's filled outline."""
         shapes = silhouettes(self.prints, device).flatten(1).cpu().numpy()
-        return self._score(self._quick_model, shapes.astype(np.float32), self.grouped_folds)
+        return self._score(self._quick_model(), shapes.astype(np.float32), self.grouped_folds)
 
     def thumbnails(self, *, grouped: bool) -> Score | None:
         """Score the quick model on whole thumbnails, under a grouped or a random split."""
         folds = self.grouped_folds
         if not grouped:
             folds = deal(self.labels, np.arange(len(folds)), [1] * _FOLDS, self.rng)
-        return self._score(self._quick_model, self.prints.astype(np.float32), folds)
+        return self._score(self._quick_model(), self.prints.astype(np.float32), folds)
 
     def _quick_model(self) -> Any:
         from sklearn.decomposition import PCA
@@ -67,15 +70,13 @@ class Probes:
         from sklearn.svm import SVC
 
         svm = SVC(C=10, class_weight="balanced")
-        smallest_training_part = len(self.labels) - np.bincount(self.grouped_folds).max()
+        smallest_training_part = len(self.labels) - np.bincount(self.grouped_folds).max(initial=0)
         if smallest_training_part < 4 * _COMPONENTS:
             return svm
         pca = PCA(_COMPONENTS, svd_solver="randomized", iterated_power=2, random_state=self.seed)
         return make_pipeline(pca, svm)
 
-    def _score(
-        self, make_model: Callable[[], Any], features: np.ndarray, folds: np.ndarray
-    ) -> Score | None:
+    def _score(self, model: Any, features: np.ndarray, folds: np.ndarray) -> Score | None:
         if len(self.classes) < 2:
             return None
         predicted = np.empty_like(self.labels)
@@ -84,7 +85,7 @@ class Probes:
             if np.ptp(labels) == 0 or not np.ptp(features[~held], axis=0).any():
                 predicted[held] = labels.min()  # there is nothing to learn from
             else:
-                predicted[held] = make_model().fit(features[~held], labels).predict(features[held])
+                predicted[held] = model.fit(features[~held], labels).predict(features[held])
         return self._summarise(predicted)
 
     def _summarise(self, predicted: np.ndarray) -> Score:

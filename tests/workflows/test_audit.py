@@ -1,0 +1,141 @@
+import json
+
+import nibabel
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image, ImageOps
+from scipy.ndimage import gaussian_filter
+
+from slicewise.workflows.audit import audit
+from slicewise_core.data.groups import assign_groups
+from slicewise_core.data.slices import SliceSet
+from slicewise_core.data.splits import holdout
+from slicewise_core.evaluation import probes
+from slicewise_core.evaluation.audit import short_audit
+
+CPU = torch.device("cpu")
+
+
+def scan(seed, count=1, width=0.75):
+    y, x = np.mgrid[-1:1:64j, -1:1:64j]
+    texture = gaussian_filter(np.random.default_rng(seed).normal(size=(count, 64, 64)), 1.5)
+    brain = (130 + 35 * texture / texture.std()).clip(0, 255)
+    return (brain * (np.hypot(y / 0.9, x / width) < 1)).astype(np.uint8)
+
+
+def save(folder, name, pixels):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.asarray(pixels)).save(folder / name)
+
+
+def run(source, out):
+    return audit(SliceSet.open(source), out, device=CPU)
+
+
+def labelled(images, labels):
+    slices = SliceSet.from_arrays(images)
+    slices.table["label"] = list(labels)
+    return slices
+
+
+def test_planted_leaks_are_found_and_the_manifest_closes_them(tmp_path):
+    data, out = tmp_path / "data", tmp_path / "out"
+    for seed in range(24):
+        part, label = "Testing" if seed < 6 else "Training", "ab"[seed % 2]
+        for index, pixels in enumerate(scan(seed, 3)):
+            moved = "Training" if (seed, index) == (2, 0) else part
+            save(data, f"{moved}/{label}/{seed}_{index}.png", pixels)
+    save(data, "Training/a/same.png", scan(0, 3)[1])
+    save(data, "Training/a/mirror.png", ImageOps.mirror(Image.fromarray(scan(1, 3)[1])))
+    save(data, "Training/a/black.png", np.zeros((64, 64), np.uint8))
+    save(data, "Training/b/negative.png", 255 - scan(99)[0])
+
+    result = run(data, out)
+    assert json.loads((out / "audit.json").read_text(encoding="utf-8")) == result
+    assert result["status"] == "leaks"
+    assert "8 of 17 test slices" in result["verdict"]
+    assert result["copies"] == {"distinct": 74, "identical": 1, "near": 1, "conflicting_images": 1}
+    assert result["odd"] == {"blank": 1, "bright border": 1}
+    found = {
+        kind: [(pair["test"]["path"], pair["train"]["path"]) for pair in pairs]
+        for kind, pairs in result["offenders"]["overlap"]["split"].items()
+    }
+    assert found["identical"] == [("Testing/a/0_1.png", "Training/a/same.png")]
+    assert found["near_copy"] == [("Testing/b/1_1.png", "Training/a/mirror.png")]
+    page = (out / "report.html").read_text(encoding="utf-8")
+    assert page.index(result["verdict"]) < page.index("Training/a/mirror.png")
+
+    slices = SliceSet.open(out / "manifest.csv")
+    split = holdout(
+        slices, assign_groups(slices, CPU), test_fraction=0.2, val_fraction=0, grouped=True, seed=0
+    )
+    assert (len(slices), len(split.test), len(split.dropped)) == (76, 17, 3)
+    assert not any(split.summary["crossing"].values())
+
+
+def test_a_split_through_every_patient_is_left_out_of_the_manifest(tmp_path):
+    for seed in range(20):
+        for index, pixels in enumerate(scan(seed, 4)):
+            part = "train" if index else "test"
+            save(tmp_path, f"data/{part}/{'ab'[seed % 2]}/{seed}_{index}.png", pixels)
+    result = run(tmp_path / "data", tmp_path / "out")
+    manifest = pd.read_csv(tmp_path / "out/manifest.csv")
+    assert manifest.columns.tolist() == ["path", "label", "group"]
+    assert manifest["group"].nunique() == 20
+    assert result["scores"]["random_split"]["accuracy"] > 0.9
+    assert result["scores"]["grouped_split"]["accuracy"] < 0.7
+    assert any("on a random split" in finding for finding in result["findings"])
+
+
+@pytest.mark.parametrize("shortcut", ["Header", "Outline", None])
+def test_only_a_planted_shortcut_is_reported(shortcut, tmp_path):
+    images = [
+        scan(seed, width=0.5 if seed % 2 and shortcut == "Outline" else 0.75)[0]
+        for seed in range(80)
+    ]
+    if shortcut == "Header":
+        images[1::2] = [image.repeat(2, 0).repeat(2, 1) for image in images[1::2]]
+    result = audit(labelled(images, "ab" * 40), tmp_path, device=CPU)
+    named = [finding.split()[0] for finding in result["findings"] if "shortcut" in finding]
+    assert result["status"] == ("caution" if shortcut else "clean")
+    assert named[:1] == ([shortcut] if shortcut else [])
+
+
+def test_the_short_form_samples_a_large_set(monkeypatch):
+    monkeypatch.setattr(probes, "MAX_SLICES", 20)
+    images = [scan(seed)[0].repeat(1 + seed % 2, 0) for seed in range(40)]
+    slices = labelled([*images, images[0]], "ab" * 20 + "b")
+    result = json.loads(json.dumps(short_audit(slices, assign_groups(slices, CPU))))
+    assert 15 <= result["scores"]["headers"]["slices"] <= 20
+    assert result["findings"][0].startswith("Header shortcut")
+    assert "The copies of 1 image bear conflicting labels." in result["findings"]
+
+
+@pytest.mark.parametrize("labels", ["a", "aaa", "ab", "aabb", "aabbc"])
+def test_tiny_sets_get_a_caution(labels, tmp_path):
+    images = [scan(seed)[0] for seed in range(len(labels))]
+    result = audit(labelled(images, labels), tmp_path, device=CPU)
+    assert "too few classes or patients" in result["verdict"]
+
+
+def test_volumes_masks_folds_and_markup_survive_the_round_trip(tmp_path):
+    labels = ["<script>alert(1)</script>", "=1+1"]
+    for seed in range(4):
+        volume = scan(min(seed, 2), 3).T
+        for name, values in ((f"{seed}.nii", volume), (f"mask{seed}.nii", volume // 128)):
+            nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), tmp_path / name)
+    rows = [(f"{n}.nii", labels[n % 2], f"mask{n}.nii", n % 2) for n in range(4)]
+    pd.DataFrame(rows, columns=["path", "label", "mask", "fold"]).to_csv(tmp_path / "in.csv")
+
+    result = run(tmp_path / "in.csv", tmp_path / "out")
+    assert result["overlap"]["fold"]["identical"] == 6
+    assert "<script>" not in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert ",=1+1" not in (tmp_path / "out/manifest.csv").read_text(encoding="utf-8")
+    before, after = (
+        SliceSet.open(tmp_path / name).table for name in ("in.csv", "out/manifest.csv")
+    )
+    kept = ["file", "slice", "label", "mask", "pixel_hash"]
+    pd.testing.assert_frame_equal(after[kept], before[kept])
+    assert after["subject"].nunique() == 3
