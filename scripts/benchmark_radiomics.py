@@ -4,6 +4,7 @@
 
 MANIFEST lists slices with their masks. FOLDER holds the IBSI digital phantom as phantom.nii.gz
 and mask.nii.gz, and reference.csv. docs/radiomics.md says how to install the peers.
+Run it on an idle machine: torch's threads wait for each other whenever one of them loses its core.
 """
 
 import argparse
