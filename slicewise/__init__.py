@@ -12,9 +12,12 @@ if TYPE_CHECKING:
     from slicewise.workflows.compare import compare
     from slicewise.workflows.crossval import crossval
     from slicewise.workflows.evaluate import evaluate, predict
+    from slicewise.workflows.explain import explain
+    from slicewise.workflows.export import export
     from slicewise.workflows.features import features
     from slicewise.workflows.fit import fit
     from slicewise.workflows.model import Model, load
+    from slicewise.workflows.sweep import sweep
 
 __all__ = [
     "Model",
@@ -22,10 +25,13 @@ __all__ = [
     "compare",
     "crossval",
     "evaluate",
+    "explain",
+    "export",
     "features",
     "fit",
     "load",
     "predict",
+    "sweep",
 ]
 
 _MODULES = {"Model": "model", "load": "model", "predict": "evaluate"}

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from jsonargparse import ArgumentParser
 
 import slicewise
-from slicewise.cli.arguments import add_checkpoint, add_out
+from slicewise.cli.arguments import add_checkpoint, add_out, new_parser
 from slicewise.cli.lightning import SlicewiseCLI
 from slicewise.cli.printing import print_run, print_table
 from slicewise_core import team
@@ -57,3 +57,22 @@ def predict(args: list[str]) -> None:
     print(f"Predictions: {arguments['out']}")
     if "error" in table and not cli.config.data.skip_bad:
         raise SlicewiseError(f"Unreadable files (column `error`): {table['error'].count():,}.")
+
+
+def export(args: list[str]) -> None:
+    parser = new_parser("export")
+    add_checkpoint(parser)
+    add_out(parser, "An .onnx file.")
+    given = parser.parse_args(args)
+    result = slicewise.export(
+        given.ckpt_path, out=given.out, overwrite=given.overwrite, trust=given.trust
+    )
+    print_table(
+        ("Tensor", "Type", "Shape"),
+        (
+            (name, tensor["dtype"], " × ".join(map(str, tensor["shape"])))
+            for name, tensor in (result["inputs"] | result["output"]).items()
+        ),
+    )
+    print(f"Classes, in order: {', '.join(result['classes'])}")
+    print(f"ONNX Runtime agrees with torch to {result['difference']:.0e}: {given.out}")
