@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,12 @@ class FeatureBatch(NamedTuple):
 
 def feature_loader(batch: FeatureBatch) -> DataLoader:
     """One batch of all rows. The head cuts it up on the device, far faster than a loader could."""
-    return DataLoader([batch], batch_size=None)  # type: ignore[arg-type]
+    return _loader([batch])
+
+
+def _loader(dataset: Any, **options: Any) -> DataLoader:
+    # Without a generator of its own, a loader draws from the global one whenever it restarts.
+    return DataLoader(dataset, batch_size=None, generator=torch.Generator(), **options)
 
 
 def shuffled_batches(rows: int, batch_size: int, seed: int, device: torch.device) -> list[Tensor]:
@@ -50,7 +55,7 @@ class ShuffledBatches(Sampler[Tensor]):
 
     def __iter__(self) -> Iterator[Tensor]:
         seed = epoch_seed(self.seed, self.epoch)
-        return iter(shuffled_batches(self.rows, self.batch_size, seed, torch.device("cpu")))
+        yield from shuffled_batches(self.rows, self.batch_size, seed, torch.device("cpu"))
 
 
 def epoch_seed(seed: int, epoch: int, rank: int = -1) -> int:
@@ -71,9 +76,8 @@ def pixel_loader(
     for batch in slices.batches(network.view):
         pixels[batch.rows] = network.preprocess(torch.from_numpy(batch.pixels).to(device)).cpu()
     in_order = torch.arange(len(slices)).split(batch_size)
-    return DataLoader(
+    return _loader(
         TensorDataset(pixels, labels),
         sampler=in_order if seed is None else ShuffledBatches(len(slices), batch_size, seed),
-        batch_size=None,
         pin_memory=device.type == "cuda",
     )

@@ -2,12 +2,14 @@
 
 import difflib
 import logging
+import re
 import sys
 from argparse import ArgumentError
 from collections.abc import Sequence
 from importlib import import_module
 
 from slicewise_core.errors import SlicewiseError
+from slicewise_core.memory import reuse_freed_memory
 
 # Each command's module in this package, and its line in the help.
 COMMANDS = {
@@ -15,7 +17,7 @@ COMMANDS = {
     "fit": ("training", "Train a recipe, and score it on held-out patients"),
     "crossval": ("training", "Score a recipe on every slice, out of fold"),
     "compare": ("training", "Rank several recipes on the same folds"),
-    "sweep": ("training", "Search a recipe's settings"),
+    "sweep": ("sweep", "Search a recipe's settings"),
     "validate": ("inference", "Score a checkpoint on the validation part, or on all scans"),
     "test": ("inference", "Score a checkpoint on the test part, or on all scans"),
     "predict": ("inference", "Classify scans with a checkpoint"),
@@ -29,6 +31,7 @@ COMMANDS = {
     "recipes": ("tools", "List the shipped configs"),
     "cache": ("tools", "Show or clear the cache"),
 }
+_TYPE_TALK = r"Does not validate|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>"
 
 
 def usage() -> str:
@@ -56,6 +59,7 @@ def main(args: Sequence[str] | None = None) -> int:
         hint = f"Did you mean {close[0]!r}?" if close else "`slicewise --help` lists them."
         return _fail(f"There is no command {name!r}. {hint}", 2)
 
+    reuse_freed_memory()
     handler = logging.StreamHandler()
     loggers = [logging.getLogger(package) for package in ("slicewise", "slicewise_core")]
     for logger in loggers:
@@ -64,7 +68,7 @@ def main(args: Sequence[str] | None = None) -> int:
     try:
         return getattr(import_module(f"slicewise.cli.{COMMANDS[name][0]}"), name)(rest) or 0
     except ArgumentError as error:
-        return _fail(f"{error}\n`slicewise {name} --help` lists the options.", 2)
+        return _fail(f"{_gist(error)}\n`slicewise {name} --help` lists the options.", 2)
     except (SlicewiseError, OSError) as error:
         return _fail(str(error), 1)
     except KeyboardInterrupt:
@@ -72,6 +76,13 @@ def main(args: Sequence[str] | None = None) -> int:
     finally:
         for logger in loggers:
             logger.removeHandler(handler)
+
+
+def _gist(error: ArgumentError) -> str:
+    """jsonargparse's message, without its account of every type that it tried."""
+    lines = (line.strip(" -") for line in str(error).splitlines())
+    kept = (line for line in lines if not re.match(_TYPE_TALK, line))
+    return " ".join(dict.fromkeys(kept))
 
 
 def _fail(message: str, status: int) -> int:

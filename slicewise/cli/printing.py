@@ -34,10 +34,11 @@ def print_run(metrics: dict[str, Any], out: str | Path) -> None:
         return
     for note in metrics["notes"]:
         print(note)
+    subjects = metrics.get("subjects", {})
     parts = {
         "slices": metrics,
         "unseen slices": metrics.get("unseen"),
-        "subjects": metrics.get("subjects"),
+        "groups" if subjects.get("n_inferred") else "subjects": subjects,
     }
     rows = [
         (

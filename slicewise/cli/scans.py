@@ -90,7 +90,7 @@ def denoise(args: list[str]) -> None:
         (
             (
                 row["denoiser"],
-                f"{row['setting']} {row['value']}" if row["denoiser"] != "none" else "",
+                f"{row['setting']} {row['value']:g}" if row["denoiser"] != "none" else "",
                 *(f"{row[score]:.1f}" for score in ("mse", "snr", "psnr")),
             )
             for row in result["ranking"]

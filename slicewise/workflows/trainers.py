@@ -41,6 +41,7 @@ _NOISE = (
     ".*configure_optimizers` returned `None`",
     ".*GPU available but not used",
     ".*LeafSpec",
+    "You have overridden `on_after_batch_transfer`",
     ".*module.s. in eval mode",
     ".*validation_step. but have no .val_dataloader",
 )

@@ -66,7 +66,7 @@ def loads(data: bytes, trusted: Sequence[str] = ()) -> Any:
         unknown = sorted(set(skops.io.get_untrusted_types(data=data)) - set(allowed))
         raise SlicewiseError(
             f"The saved head uses {', '.join(unknown)}, which Slicewise does not load unasked. "
-            "If you trust that code, name it as trusted."
+            f"If you trust that code, add --trust {' --trust '.join(unknown)}."
         ) from error
     except ImportError as error:
         raise SlicewiseError(f"The saved head needs a module that is missing: {error}") from error

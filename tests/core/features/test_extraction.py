@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+from slicewise_core.data.cache import Cache
+from slicewise_core.data.slices import SliceSet
+from slicewise_core.errors import SlicewiseError
+from slicewise_core.features.base import Extractor
+from slicewise_core.features.extraction import extract
+
+CPU = torch.device("cpu")
+
+
+class Brightness(Extractor):
+    def __init__(self, offset=0.0):
+        super().__init__()
+        self.feature_names, self.offset, self.rows = ["brightness"], offset, 0
+        self.register_buffer("gain", torch.ones(()))
+
+    def forward(self, slices, masks=None):
+        self.rows += len(slices)
+        return slices.float().mean((2, 3)) * self.gain + self.offset
+
+
+@pytest.fixture
+def slices(phantoms, empty_cache):
+    return SliceSet.open(phantoms)
+
+
+def test_each_row_is_computed_once(slices):
+    extractor = Brightness()
+    extract(extractor, slices.subset(range(0, len(slices), 2)), CPU)
+    features = extract(extractor, slices, CPU)
+    assert extractor.rows == len(slices)
+    assert features[:, 0].tolist() == pytest.approx(slices.pixels(range(120)).mean((1, 2, 3)))
+
+
+def test_other_settings_weights_or_version_are_computed_anew(slices, monkeypatch):
+    plain = extract(Brightness(), slices, CPU)
+    assert extract(Brightness(offset=1), slices, CPU).equal(plain + 1)
+    trained = Brightness()
+    trained.gain.fill_(2)
+    assert extract(trained, slices, CPU).equal(plain * 2)
+    monkeypatch.setattr(Brightness, "version", 2)
+    extract(newer := Brightness(), slices, CPU)
+    assert newer.rows == len(slices)
+
+
+def test_a_damaged_cache_gives_the_same_features(slices):
+    expected = extract(Brightness(), slices, CPU)
+    for store in Cache().folder.iterdir():
+        store.write_bytes(store.read_bytes()[:5000] + b"\xff" * 50_000)
+    assert extract(Brightness(), slices, CPU).equal(expected)
+
+
+def test_nan_is_refused_by_file_name(slices):
+    with pytest.raises(SlicewiseError, match=r"not finite for alzheimer/alzheimer-000_0\.png"):
+        extract(Brightness(offset=float("nan")), slices, CPU)
