@@ -2,10 +2,11 @@
 
 import logging
 import os
-import uuid
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -14,13 +15,19 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 from slicewise.workflows.config import Config
 from slicewise.workflows.results import Scored
 from slicewise_core import team
+from slicewise_core.data.cache import digest
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.metrics import OVERALL
 
 logger = logging.getLogger(__name__)
 
-_PRIVATE_KEYS = ("source", "subject_pattern", "weights", "default_root_dir", "save_dir", "dirpath")
+WITHHELD = "(withheld)"
+_PRIVATE_KEYS = ("source", "subject_pattern", "default_root_dir", "save_dir", "dirpath")
+_PATH = re.compile(
+    r"[/\\]|\.(pt|pth|bin|ckpt|safetensors|onnx|np[yz]|csv|xlsx|json|txt|nii|gz|nrrd|dcm|png)$",
+    re.I,
+)
 _MISTAKES_UPLOADED = 24
 # Left on, these would send the command line, console output and git remote, which name files.
 _DISCREET: dict[str, Any] = {
@@ -55,8 +62,27 @@ class Tracking:
     upload_checkpoint: bool = False
 
 
+class _CurveLogger(WandbLogger):
+    """Draws each stage against the epoch, and logs from any process, as folds on other GPUs do."""
+
+    def __init__(self, run: Any, folder: Path) -> None:
+        super().__init__(experiment=run, save_dir=folder)
+        self.run, self.stages = run, set[str]()
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        for stage in {name.partition("/")[0] for name in metrics if "/" in name} - self.stages:
+            self.run.define_metric(f"{stage}/*", step_metric="epoch")
+            self.stages.add(stage)
+        self.run.log(dict(metrics))
+
+
 class Tracker:
-    """One W&B run, as a context. When tracking is off, or not on the first process, it is idle."""
+    """One W&B run, as a context. When tracking is off, or not on the first process, it is idle.
+
+    A run with a `name` is a part of a command: a fold or a trial.
+    """
+
+    _open: ClassVar[int] = 0  # How many runs this process has open.
 
     def __init__(
         self,
@@ -70,55 +96,71 @@ class Tracker:
         self.options, self.config, self.folder = options, config, folder
         self.job_type, self.name = job_type, name
         self.group = group or options.group
-        if options.enabled and not self.group and job_type in ("crossval", "compare", "sweep"):
-            self.group = team.share(lambda: f"{job_type}-{uuid.uuid4().hex[:8]}")
+        if options.enabled and not self.group and job_type != "fit":
+            # The same on every process, and after resuming.
+            self.group = f"{job_type}-{digest(str(folder.absolute()), repr(config))[:8]}"
         self.run: Any = None
         self.loggers: list[Logger] = []
 
     def child(self, name: str, config: Config) -> "Tracker":
-        """A fold's or a trial's run, in this run's group."""
-        return Tracker(self.options, config, self.folder, name.partition("-")[0], self.group, name)
+        """The run of a part such as `fold-3`, in this run's group."""
+        kind = name.partition("-")[0]
+        if not (self.options.upload_names or re.fullmatch(r"\w+-\d{1,2}", name)):
+            name = kind  # A manifest may name its folds after subjects or hospitals.
+        return Tracker(self.options, config, self.folder, kind, self.group, name)
 
     def __enter__(self) -> Self:
         if self.options.enabled and team.rank() == 0:
-            self._start()
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+            import wandb
+
+            try:
+                self.run = self._start(is_part=bool(self.name or Tracker._open))
+            except wandb.Error as error:
+                raise SlicewiseError(f"W&B did not start: {error}") from error
+            Tracker._open += 1
+            self.loggers = [_CurveLogger(self.run, self.folder)]
         return self
 
-    def _start(self) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    def _start(self, is_part: bool) -> Any:
         import wandb
 
-        settings = dict(_DISCREET)
-        if self.name:  # The ID that `wandb agent` hands out is the parent's.
-            settings |= {"run_id": uuid.uuid4().hex[:12], "sweep_id": "", "silent": True}
+        settings, session = dict(_DISCREET), wandb.setup().settings
+        if is_part:
+            settings["silent"] = True
+        if session.mode in ("online", "run", "shared") and not _is_logged_in():
+            settings["mode"] = "offline"
+            if not self.name:
+                logger.warning(
+                    "Not logged in to W&B, so logging offline. To upload later: wandb login, "
+                    "then wandb sync %s",
+                    self.folder / "wandb" / "offline-run-*",
+                )
+        self.folder.mkdir(parents=True, exist_ok=True)
+        agents = session.run_id, session.sweep_id
+        if is_part:  # `wandb agent` hands out one run, and it is the whole command's.
+            session.run_id = session.sweep_id = None
         try:
-            online = wandb.setup().settings.mode in ("online", "run", "shared")
-            if online and not wandb.login(prompt=False, verify=False):
-                settings["mode"] = "offline"
-                if not self.name:
-                    logger.warning(
-                        "Not logged in to W&B, so logging offline. To upload later: wandb login, "
-                        "then wandb sync %s",
-                        self.folder / "wandb" / "offline-run-*",
-                    )
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.run = wandb.init(
-                project=self.options.project,
-                entity=self.options.entity,
+            return wandb.init(
+                project=None if agents[1] else self.options.project,
+                entity=None if agents[1] else self.options.entity,
                 group=self.group,
                 job_type=self.job_type,
                 name=self.name,
                 dir=self.folder,
-                config=self.config if self.options.upload_names else _without_names(self.config),
+                config=self._uploadable(self.config),
                 reinit="create_new",
                 settings=wandb.Settings(**settings),
             )
-        except wandb.Error as error:
-            raise SlicewiseError(f"W&B did not start: {error}") from error
-        self.loggers = [WandbLogger(experiment=self.run, save_dir=self.folder)]
+        finally:
+            session.run_id, session.sweep_id = agents
+
+    def _uploadable(self, value: Any) -> Any:
+        return value if self.options.upload_names else _without_names(value)
 
     def __exit__(self, error_type: Any, *_: Any) -> None:
         if self.run:
+            Tracker._open -= 1
             self.run.finish(exit_code=int(error_type is not None))
 
     def log(self, values: dict[str, Any]) -> None:
@@ -129,15 +171,20 @@ class Tracker:
         if self.run:
             import wandb
 
-            self.run.log({name: wandb.Table(dataframe=table)})
+            rows = pd.DataFrame(self._uploadable(table.to_dict("records")), columns=table.columns)
+            # A column of a W&B table holds one type.
+            mixed = {key: rows[key].map(str) for key in rows if rows[key].dtype == object}
+            self.run.log({name: wandb.Table(dataframe=rows.assign(**mixed))})
 
     def log_results(self, metrics: dict[str, Any], scored: Scored | None, slices: SliceSet) -> None:
         if not self.run:
             return
         import wandb
 
-        self.log({f"validation/{key}": item for key, item in metrics.get("validation", {}).items()})
-        if scored is None:
+        if validation := metrics.get("validation"):
+            self.log({f"validation/{name}": score for name, score in validation.items()})
+        # An agent's trials must not be chosen by their test scores.
+        if scored is None or (self.job_type == "fit" and self.run.sweep_id):
             return
         self.log({f"test/{name}": metrics[name] for name in OVERALL})
         classes, table = metrics["classes"], scored.predictions
@@ -166,9 +213,18 @@ class Tracker:
             self.run.log_artifact(str(path), name=f"model-{self.run.id}", type="model")
 
 
-def _without_names(value: Any) -> Any:
+def _is_logged_in() -> bool:
+    import wandb
+
+    # With a run of the caller's own under way, `login` answers False whatever the truth.
+    return wandb.login(prompt=False, verify=False) if wandb.run is None else not wandb.run.offline
+
+
+def _without_names(value: Any, key: str = "") -> Any:
+    """`value`, less whatever names a file or a folder, or could spell out a subject."""
     if isinstance(value, dict):
-        return {
-            key: _without_names(item) for key, item in value.items() if key not in _PRIVATE_KEYS
-        }
-    return [_without_names(item) for item in value] if isinstance(value, list) else value
+        return {name: _without_names(item, str(name)) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_names(item, key) for item in value]
+    is_private = key.rpartition(".")[2] in _PRIVATE_KEYS and value is not None
+    return WITHHELD if is_private or _PATH.search(str(value)) else value
