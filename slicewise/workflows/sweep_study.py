@@ -27,11 +27,10 @@ Evaluate = Callable[[optuna.Trial, dict[str, Any]], dict[str, float]]
 _POLL_SECONDS = 0.5
 # A worker signs its trial at once, and a trial has no heartbeat until then.
 _UNSIGNED_SECONDS = 30
-_STATES = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
 
 
-class _NoResult(Exception):
-    """Ends a trial, but not the sweep."""
+class _Surplus(Exception):
+    """Another worker took the last place in the budget at the same moment."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ class Study:
     def _run_next(self, worker: str, evaluate: Evaluate) -> None:
         try:
             self._study.optimize(
-                lambda trial: self._run(trial, worker, evaluate), 1, catch=_NoResult
+                lambda trial: self._run(trial, worker, evaluate), 1, catch=_Surplus
             )
         except (UpdateFinishedTrialError, ValueError) as error:
             if isinstance(error, ValueError) and not str(error).startswith("Cannot tell"):
@@ -124,9 +123,9 @@ class Study:
         place = sum(other.number < trial.number for other in self.counted())
         settings = self._suggest(trial, place)
         trial.set_user_attr("settings", settings)
-        if place >= self.search.budget:  # Another worker took the last place at the same moment.
+        if place >= self.search.budget:
             self._enqueue(trial)
-            raise _NoResult
+            raise _Surplus
         title, started = f"Trial {trial.number} ({place + 1}/{self.search.budget})", time.time()
         try:
             scores = evaluate(trial, settings)
@@ -138,7 +137,8 @@ class Study:
             reason = self.search.storage.censor(str(error) if known else repr(error))
             trial.set_user_attr("error", reason)
             logger.error("%s failed: %s", title, reason)
-            raise _NoResult from None
+            # The sampler learns from pruned trials, but would go back to failed ones for ever.
+            raise optuna.TrialPruned from None
         except (KeyboardInterrupt, SystemExit):  # Lightning turns Ctrl-C into an exit.
             self._enqueue(trial)
             raise KeyboardInterrupt from None
@@ -194,17 +194,21 @@ class Study:
 
         def merit(trial: FrozenTrial) -> tuple[float, ...]:
             if trial.state != TrialState.COMPLETE:
-                return (1 + (trial.state == TrialState.FAIL),)
+                return (1 + ("error" in trial.user_attrs),)
             scores = trial.user_attrs["scores"]
             return 0, sign * scores[self.plan.metric], scores["log_loss"]
 
         return sorted((each for each in self.counted() if each.state.is_finished()), key=merit)
 
 
+def _state(trial: FrozenTrial) -> str:
+    return "failed" if "error" in trial.user_attrs else trial.state.name.lower()
+
+
 def as_table(trials: list[FrozenTrial], plan: Plan) -> pd.DataFrame:
     """The content of trials.csv."""
     rows = [
-        {"trial": trial.number, "state": _STATES[trial.state], "error": ""}
+        {"trial": trial.number, "state": _state(trial), "error": ""}
         | trial.user_attrs
         | trial.user_attrs.get("scores", {})
         | trial.user_attrs["settings"]

@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import math
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +28,7 @@ from slicewise_core.features.extraction import identity
 from slicewise_core.specs import construct, describe
 
 _CHECKS = 10
+_SECONDS_BETWEEN_COLLECTIONS = 10
 # Where the slices of one file or subject lie in several parts, the later part gets them all.
 _PARTS = ("train", "val", "dropped", "test")
 
@@ -61,6 +63,7 @@ class Trials:
         self.search, self.plan, self.data, self.placement = search, search.plan, data, placement
         self._reread: tuple[Config, SliceDataModule] | None = None
         self._networks: dict[int, tuple[str, dict[str, Any]]] = {}
+        self._collected_at = time.monotonic()
 
     def job_for(self, settings: dict[str, Any]) -> Job:
         config = self.plan.config_with(settings)
@@ -74,8 +77,7 @@ class Trials:
         return Job(config, self._reread[1])
 
     def evaluate(self, trial: optuna.Trial, settings: dict[str, Any]) -> dict[str, float]:
-        gc.collect()  # A Trainer and its module form a cycle, which holds the last trial's memory.
-        torch.cuda.empty_cache()
+        self._free_memory()
         job = self.job_for(settings)
         job.trainers.settings["enable_progress_bar"] = False
         recipe = job.new_model()
@@ -95,6 +97,13 @@ class Trials:
                 run.log_results({"validation": scores}, None, job.data.slices)
                 return scores
         raise optuna.TrialPruned
+
+    def _free_memory(self) -> None:
+        """A Trainer and its module form a cycle. Collecting it can cost more than a short trial."""
+        if time.monotonic() - self._collected_at > _SECONDS_BETWEEN_COLLECTIONS:
+            gc.collect()
+            torch.cuda.empty_cache()
+            self._collected_at = time.monotonic()
 
     def _thrifty(self, train: Train, recipe: Recipe, config: Config) -> Train:
         """Leave out refits, and reuse a trained extractor while only the head's settings change."""

@@ -13,7 +13,6 @@ from slicewise.workflows.sweep_storage import Storage
 from slicewise.workflows.sweep_study import Search, as_table
 from slicewise_core.errors import SlicewiseError
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:Heartbeat of storage")
 
 
@@ -152,3 +151,12 @@ def test_a_malformed_url_is_refused_and_not_repeated(tmp_path, url):
 def test_every_spelling_of_the_password_is_censored(tmp_path):
     storage = Storage("postgresql://me:a%40b@127.0.0.1/db?password=other", tmp_path)
     assert storage.censor("a@b a%40b other") == "*** *** ***"
+
+
+def test_the_search_turns_away_from_settings_that_fail(tmp_path):
+    def evaluate(trial, settings):
+        return formula(trial, {"x": 1 / settings["x"]})
+
+    table = run(new_search(tmp_path, 18, x={"values": [0, 1]}), evaluate).sort_values("trial")
+    assert "failed" in set(table["state"][:10])
+    assert set(table["state"][10:]) == {"complete"}
