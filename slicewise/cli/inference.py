@@ -59,6 +59,30 @@ def predict(args: list[str]) -> None:
         raise SlicewiseError(f"Unreadable files (column `error`): {table['error'].count():,}.")
 
 
+def explain(args: list[str]) -> None:
+    from slicewise.workflows.explain import MAX_SLICES
+
+    def add_arguments(parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "--max_slices",
+            type=int,
+            default=MAX_SLICES,
+            help="The most slices to draw, shared among the predicted classes.",
+        )
+
+    out = "The folder for the heat maps, the ranking and the report."
+    cli, arguments = _parse("explain", args, out, add_arguments)
+    result = slicewise.explain(max_slices=cli.config.max_slices, **arguments)
+    for note in result.notes:
+        print(note)
+    leaders = result.ranking.drop_duplicates("group").head(5)
+    print_table(
+        ("Feature", "Group size", "Importance"),
+        ((row.feature, row.group_size, f"{row.importance:.3f}") for row in leaders.itertuples()),
+    )
+    print(f"Heat maps by {result.method}: {len(result.maps):,}. Report: {result.report}")
+
+
 def export(args: list[str]) -> None:
     parser = new_parser("export")
     add_checkpoint(parser)

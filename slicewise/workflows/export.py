@@ -25,7 +25,8 @@ from slicewise_core.onnx_graph import run_onnx, to_onnx
 logger = logging.getLogger(__name__)
 
 OUTPUT = "probabilities"
-TOLERANCE = 1e-3
+# Usual differences are far smaller, but a resized pixel that falls on a half may round either way.
+TOLERANCE = 5e-3
 
 _MOST_BYTES = 2 * 10**9  # An ONNX file is one protobuf message, which ends at 2 GiB.
 _PREPARATION = (

@@ -27,8 +27,11 @@ def dwt2(images: Tensor, *, wavelet: str = "haar", levels: int = 2) -> tuple[Ten
 
     import ptwt
 
-    approximation, *details = ptwt.wavedec2(images, wavelet, mode="symmetric", level=levels)
-    return approximation, [(level[0], level[1], level[2]) for level in details]
+    # ptwt would fold the two leading axes in a way that fixes the batch size in an ONNX export.
+    planes, leading = images.flatten(0, 1), images.shape[:2]
+    approximation, *details = ptwt.wavedec2(planes, wavelet, mode="symmetric", level=levels)
+    bands = [[band.unflatten(0, leading) for band in level] for level in details]
+    return approximation.unflatten(0, leading), [(a, b, c) for a, b, c in bands]
 
 
 def _unpadded_haar(images: Tensor, levels: int) -> tuple[Tensor, list[Details]]:

@@ -21,6 +21,8 @@ from slicewise_core.features.glcm_statistics import GlcmStatistics
 from slicewise_core.features.network import SmallCNN
 from slicewise_core.features.radiomics import Radiomics
 from slicewise_core.onnx_graph import run_onnx, to_onnx
+from slicewise_core.ops.head import remove_skull
+from slicewise_core.ops.wavelet import dwt2
 
 ROOT = Path(__file__).parents[2]
 CLASSES = ["=1+1", "<b>", "größe"]
@@ -112,6 +114,18 @@ def test_narrow_integers_wrap_round_as_in_torch():
     values = torch.arange(256, dtype=torch.uint8).view(8, 32)
     content = to_onnx(Narrow().eval(), {"x": values}, "y", {})
     np.testing.assert_array_equal(run_onnx(content, {"x": values}), Narrow()(values))
+
+
+def test_fesaes_optional_steps_convert_for_any_batch(phantoms):
+    class Options(torch.nn.Module):
+        def forward(self, *pixels):
+            brain = remove_skull(pixels[0]).expand(-1, 3, -1, -1)
+            approximation, details = dwt2(brain, wavelet="db2", levels=1)
+            return approximation + details[0][1]
+
+    pixels = torch.from_numpy(SliceSet.open(phantoms).pixels(range(0, 100, 20), 64))
+    content = to_onnx(Options().eval(), {"x": pixels[:3]}, "y", {})
+    np.testing.assert_allclose(run_onnx(content, {"x": pixels}), Options()(pixels), atol=1e-3)
 
 
 class InNumPy(Extractor):
