@@ -54,7 +54,8 @@ class StageProgress(ProgressBar):
     def on_train_end(self, *_: Any) -> None:
         self.bars.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.bars.stop()
 
 
 class ResumePoint(Checkpoint):

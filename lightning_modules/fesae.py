@@ -127,9 +127,9 @@ class FESAE(FeatureHead):
         batch = data.feature_batch(self.extractor, data.split.train)
         self.scale.fit(batch.features)
         if self.selector is not None:
-            columns = [column.numpy() for column in batch]
+            table, labels, groups = (column.numpy() for column in batch)
             kept = team.share(
-                lambda: fit_estimator(self.selector, *columns, seed=self.seed).get_support()
+                lambda: fit_estimator(self.selector, table, labels, groups, self.seed).get_support()
             )
             self.selected.copy_(torch.from_numpy(kept))
 

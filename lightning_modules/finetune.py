@@ -94,11 +94,12 @@ class FineTune(Recipe):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         parameters = [each for each in self.parameters() if each.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [each for each in parameters if each.ndim > 1]},
+            {"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0},
+        ]
         optimizer = torch.optim.AdamW(
-            [
-                {"params": [each for each in parameters if each.ndim > 1]},
-                {"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0},
-            ],
+            groups,
             lr=self.tuning.learning_rate,
             weight_decay=self.tuning.weight_decay,
             # Lightning cannot clip the gradients of a fused optimiser under mixed precision.

@@ -24,7 +24,10 @@ Metrics = dict[str, Any]
 Row = dict[str, str]
 Tables = Iterator[tuple[str, list[Row]]]
 
-PROTOCOLS = {"Random split": {"data.grouped": False}, "Grouped": {"data.grouped": True}}
+PROTOCOLS: dict[str, dict[str, Any]] = {
+    "Random split": {"data.grouped": False},
+    "Grouped": {"data.grouped": True},
+}
 
 
 def step(name: str, **arguments: Any) -> Config:
@@ -85,7 +88,10 @@ class Study:
             for name, config in models.items():
                 random, grouped = (
                     self.run(
-                        *(slicewise.fit, f"{name} {share} {protocol}", config, sources["paper"]),
+                        slicewise.fit,
+                        f"{name} {share} {protocol}",
+                        config,
+                        sources["paper"],
                         **options | {"data.test_fraction": share / 100},
                     )
                     for protocol, options in PROTOCOLS.items()
@@ -107,7 +113,7 @@ class Study:
             "No enhancement (α = 1)": {"model.alpha": 1},
             "No pretraining (α = 0.7)": {"model.pretrain_epochs": 0, "model.alpha": 0.7},
         }
-        runs = {("paper", "As shipped"): {}} | {
+        runs: dict[tuple[str, str], dict[str, Any]] = {("paper", "As shipped"): {}} | {
             ("matched", name): each for name, each in variants.items()
         }
         yield (

@@ -87,11 +87,10 @@ def build(spec: Any, resolve: Callable[[str], type] = import_class) -> Any:
 def construct(cls: type[T], arguments: dict[str, Any]) -> T:
     """Call `cls`, with a dataclass made from each mapping that stands for one."""
     try:
-        for name, parameter in inspect.signature(cls.__init__).parameters.items():  # type: ignore[misc]
-            if dataclasses.is_dataclass(parameter.default) and isinstance(
-                arguments.get(name), dict
-            ):
-                arguments = arguments | {name: type(parameter.default)(**arguments[name])}
+        for name, parameter in inspect.signature(cls.__init__).parameters.items():
+            kind, given = type(parameter.default), arguments.get(name)
+            if dataclasses.is_dataclass(kind) and isinstance(given, dict):
+                arguments = arguments | {name: kind(**given)}
         return cls(**arguments)
     except (TypeError, ValueError) as error:
         raise SlicewiseError(f"Bad settings for {cls.__name__}: {error}") from error

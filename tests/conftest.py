@@ -5,7 +5,7 @@ import torch
 
 from slicewise_core.data.phantoms import write_phantoms
 
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from optuna import Trial
 
@@ -21,7 +21,11 @@ from slicewise.workflows.config import (
 )
 from slicewise_core.errors import SlicewiseError
 
-GOALS = {"balanced_accuracy": "maximize", "accuracy": "maximize", "log_loss": "minimize"}
+GOALS: dict[str, Literal["minimize", "maximize"]] = {
+    "balanced_accuracy": "maximize",
+    "accuracy": "maximize",
+    "log_loss": "minimize",
+}
 METHODS = ("bayes", "random", "grid")
 _ENTRIES = ("config", "parameters", "method", "metric", "name", "description")
 _RANGES = ("uniform", "int_uniform", "q_uniform", "log_uniform_values", "q_log_uniform_values")
@@ -155,7 +159,7 @@ def _covers(fixed: str, key: str) -> bool:
 def _parameters(specs: Any, path: Path, prefix: str = "") -> dict[str, Parameter]:
     if not isinstance(specs, dict) or not specs:
         raise SlicewiseError(f"{path} needs `parameters`: the config keys to search.")
-    found = {}
+    found: dict[str, Any] = {}
     for name, spec in specs.items():
         key = f"{prefix}{name}"
         if isinstance(spec, dict) and set(spec) == {"parameters"}:

@@ -191,7 +191,9 @@ class Tracker:
         truth = pd.Index(classes).get_indexer(table["label"])
         probabilities = table[[f"p_{name}" for name in classes]].to_numpy()
         guess = probabilities.argmax(axis=1)
-        charts = {"confusion": wandb.plot.confusion_matrix(None, truth, guess, classes)}
+        charts: dict[str, Any] = {
+            "confusion": wandb.plot.confusion_matrix(None, truth, guess, classes)
+        }
         if len(present := np.unique(truth)) > 1:
             # W&B's curves take one column for each class that occurs.
             ranked = np.searchsorted(present, truth), probabilities[:, present]

@@ -108,7 +108,8 @@ class Trainers:
                 if trainer.world_size > 1 and options.get("strategy", "auto") in ("auto", "ddp"):
                     # Stages leave parameters idle, and ranks wait while one fits an estimator.
                     strategy = DDPStrategy(find_unused_parameters=True, timeout=timedelta(days=1))
-                    trainer = Trainer(**options | {"strategy": strategy})
+                    options["strategy"] = strategy
+                    trainer = Trainer(**options)
         except (TypeError, ValueError, RuntimeError) as error:
             raise SlicewiseError(f"Bad trainer settings: {error}") from error
         return trainer

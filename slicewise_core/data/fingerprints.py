@@ -41,6 +41,11 @@ def is_blank(prints: np.ndarray) -> np.ndarray:
     return (foreground(prints).mean(axis=1) < 0.08) | (edges < 0.05)
 
 
+def unit_length(images: Tensor, eps: float = 1e-12) -> Tensor:
+    """Scale each of (N, H, W) images to a norm of 1."""
+    return images / torch.linalg.vector_norm(images, dim=(1, 2), keepdim=True).clamp(min=eps)
+
+
 def textures(prints: Tensor) -> Tensor:
     """Turn (N, 1024) fingerprints into (N, 32, 32) unit vectors of their fine detail.
 
@@ -50,7 +55,7 @@ def textures(prints: Tensor) -> Tensor:
     for block in prints.split(_ROWS_PER_BLOCK):
         detail = _detail(_standardise(block))
         evened = detail / (_blur(detail.square(), 2).sqrt() + 0.1)
-        blocks.append(functional.normalize(evened, dim=(1, 2)))
+        blocks.append(unit_length(evened))
     return torch.cat(blocks)
 
 
@@ -101,12 +106,12 @@ def _correlate_locally(a: Tensor, b: Tensor, where: Tensor, levels: Sequence[flo
 def _match_brightness(source: Tensor, target: Tensor, mask: Tensor) -> Tensor:
     """Within `mask`, apply the cubic tone curve that brings `source` closest to `target`."""
     # Orthogonal polynomials, since raw powers are ill-conditioned in float32.
-    basis = [functional.normalize(mask, dim=(1, 2))]
+    basis = [unit_length(mask)]
     for _ in range(3):
         term = basis[-1] * source
         for earlier in basis[-2:]:
             term = term - _project(term, earlier)
-        basis.append(functional.normalize(term, dim=(1, 2), eps=1e-3))
+        basis.append(unit_length(term, eps=1e-3))
     return sum((_project(target, term) for term in basis), start=(1 - mask) * target)
 
 

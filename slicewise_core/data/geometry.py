@@ -49,7 +49,7 @@ class Volume:
         axes = nearest_axes(self.directions)
         backwards = [axis for axis in range(3) if self.directions[axis, axes[axis]] < 0]
         order = [axes.index(anatomical) for anatomical in _SLICE_ROW_COLUMN[plane]]
-        return np.flip(self.values, backwards).transpose(order)[:, ::-1, ::-1]
+        return np.flip(self.values, tuple(backwards)).transpose(order)[:, ::-1, ::-1]
 
 
 def nearest_axes(directions: np.ndarray) -> tuple[int, ...]:

@@ -60,7 +60,7 @@ def is_clutter(name: str) -> bool:
 
 def scans_under(root: Path) -> Iterator[str]:
     """The POSIX paths, relative to `root`, of its scans: sorted, and through links."""
-    visited = {str(root): (root.resolve(),)}
+    visited: dict[str, tuple[Path, ...]] = {str(root): (root.resolve(),)}
     for folder, subfolders, names in os.walk(root, onerror=_warn, followlinks=True):
         place, above = Path(folder), visited.pop(folder)
         real = {name: (place / name).resolve() for name in subfolders if not is_clutter(name)}

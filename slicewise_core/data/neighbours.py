@@ -8,9 +8,8 @@ are strangers'. Every test is a ratio of distances, so none depends on slice spa
 import numpy as np
 import pandas as pd
 import torch
-from torch.nn import functional
 
-from slicewise_core.data.fingerprints import interior, silhouettes, textures
+from slicewise_core.data.fingerprints import interior, silhouettes, textures, unit_length
 from slicewise_core.data.forest import Forest
 from slicewise_core.data.nearest import nearest
 
@@ -43,7 +42,7 @@ def _candidates(prints: np.ndarray, device: torch.device) -> pd.DataFrame:
     with torch.autocast(device.type, enabled=False):
         whole = textures(torch.tensor(prints, device=device))
         # Strangers can share an outline, or in registered scans a level's anatomy, seldom both.
-        inner = functional.normalize(whole * interior(silhouettes(prints, device)), dim=(1, 2))
+        inner = unit_length(whole * interior(silhouettes(prints, device)))
         found = nearest([whole, inner], [whole, inner], _CANDIDATES + 1)
     distances, rows = (result.cpu().numpy() for result in found)
     candidates = pd.DataFrame(

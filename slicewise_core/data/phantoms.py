@@ -17,7 +17,7 @@ def draw_subject(label: str, slices: int, size: int, rng: np.random.Generator) -
     y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j]
     z = 0.04 * (np.arange(slices) - slices / 2)[:, None, None]
 
-    def radius(centre: Sequence[float], height: float, width: float) -> np.ndarray:
+    def radius(centre: Sequence[float] | np.ndarray, height: float, width: float) -> np.ndarray:
         return np.sqrt(((y - centre[0]) / height) ** 2 + ((x - centre[1]) / width) ** 2 + z**2)
 
     head = radius(rng.uniform(-0.03, 0.03, 2), rng.uniform(0.82, 0.92), rng.uniform(0.66, 0.78))

@@ -109,7 +109,7 @@ class SequentialSelector(Selector):
             X = standardised(X)
             folds = [_RidgeFold(X, y, train, held) for train, held in splits]
         for fold in folds:
-            for feature in np.flatnonzero(kept):
+            for feature in np.flatnonzero(kept).tolist():
                 fold.toggle(feature)
 
         def score_if_toggled(feature: int) -> float:
@@ -123,7 +123,7 @@ class SequentialSelector(Selector):
             if folds:
                 scores = np.sum([fold.gains() for fold in folds], axis=0)[options]
             else:
-                scores = np.array([score_if_toggled(feature) for feature in options])
+                scores = np.array([score_if_toggled(feature) for feature in options.tolist()])
             best = options[scores.argmax()]
             kept[best] = not backward
             for fold in folds:

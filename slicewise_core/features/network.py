@@ -29,7 +29,7 @@ class Network(Extractor):
         raise NotImplementedError
 
     def name_features(self) -> None:
-        self.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last).eval()
         try:
             with torch.no_grad():
                 width = self.embed(torch.zeros(1, 1, self.size, self.size)).shape[1]
@@ -44,7 +44,8 @@ class Network(Extractor):
         if slices.shape[-2:] == (self.size, self.size):
             return slices
         resized = interpolate(slices.float(), self.size, mode="bilinear", antialias=True)
-        return resized.round().to(torch.uint8)
+        # Off the exact halves, which ONNX Runtime and torch would round differently.
+        return (resized + 1e-3).round().to(torch.uint8)
 
     def dtype_on(self, device: torch.device) -> torch.dtype:
         halved = has_bfloat16(device) if self.precision == "auto" else self.precision == "bfloat16"

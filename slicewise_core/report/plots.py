@@ -54,7 +54,7 @@ class Plot:
 
 
 @contextmanager
-def _drawing(plot: Plot, x_label: str, y_label: str, height: float = 3.0) -> Iterator[Axes]:
+def drawing(plot: Plot, x_label: str, y_label: str, height: float = 3.0) -> Iterator[Axes]:
     """Yield axes whose picture becomes `plot.uri`. Fixed margins spare a slow layout pass."""
     with matplotlib.style.context(_STYLE, after_reset=True):
         figure = Figure(figsize=(3.4, height))
@@ -88,7 +88,7 @@ def roc_plot(outcomes: Outcomes, classes: Sequence[str], per_class: dict[str, An
         plot.legend.append((GREY, f"{len(drawn) - len(coloured)} more, with higher AUC"))
     if not drawn:
         plot.caption = "There are no curves, because only one class is among these slices."
-    with _drawing(plot, "False alarms (1 − specificity)", "Recall") as axes:
+    with drawing(plot, "False alarms (1 − specificity)", "Recall") as axes:
         _diagonal(axes)
         for k in drawn:
             false_alarms, recall, _ = binary_roc(
@@ -107,7 +107,7 @@ def reliability_plot(outcomes: Outcomes) -> Plot:
         "Below the dashed line the model is too sure.",
     )
     bins = reliability_bins(outcomes.confidence, outcomes.correct)
-    with _drawing(plot, "Confidence", "Accuracy") as axes:
+    with drawing(plot, "Confidence", "Accuracy") as axes:
         _diagonal(axes)
         axes.plot(bins.confidence, bins.accuracy, color=COLOURS[0], linewidth=1, alpha=0.4)
         areas = 6 + 130 * bins.size / bins.size.max()
@@ -126,7 +126,7 @@ def coverage_plot(outcomes: Outcomes) -> Plot:
     if kept[example] == 1:
         plot.caption = "Too many slices are equally sure to set the least sure aside."
     shown = kept >= 0.05  # a handful of slices would set the scale with noise
-    with _drawing(plot, "Share of slices kept", "Accuracy") as axes:
+    with drawing(plot, "Share of slices kept", "Accuracy") as axes:
         axes.plot(kept[shown], accuracy[shown], color=COLOURS[0])
         axes.plot(kept[example], accuracy[example], "o", color=COLOURS[0])
         span = max(1 - accuracy[shown].min(), 0.04)
@@ -152,7 +152,7 @@ def training_plots(history: pd.DataFrame) -> list[Plot]:
 def _training_plot(title: str, curves: pd.DataFrame) -> Plot:
     several_folds = curves["fold"].nunique() > 1
     plot = Plot(title, "One line per fold." if several_folds else "")
-    with _drawing(plot, "Epoch", "", height=2.1) as axes:
+    with drawing(plot, "Epoch", "", height=2.1) as axes:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         for metric, lines in curves.groupby("metric", sort=False):
             validation = str(metric).startswith(("val_", "val/"))

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
 
 from slicewise_core.files import write_text
 from slicewise_core.report.page import render
-from slicewise_core.report.plots import COLOURS, GREY, Plot, _drawing
+from slicewise_core.report.plots import COLOURS, GREY, Plot, drawing
 
 _TRIAL, _WINNER = COLOURS[:2]
 
@@ -82,7 +82,7 @@ def _progress(trials: pd.DataFrame, metric: str, lower_is_better: bool) -> Plot:
     plot.legend = [(_TRIAL, "Trial"), (_WINNER, "Winner"), (GREY, "Best so far")]
     in_order = trials.set_index("trial")[metric].sort_index()
     record = in_order.cummin() if lower_is_better else in_order.cummax()
-    with _drawing(plot, "Trial", _axis_title(metric), height=2.4) as axes:
+    with drawing(plot, "Trial", _axis_title(metric), height=2.4) as axes:
         axes.step(record.index, record, where="post", color=GREY, zorder=1)
         _dots(axes, trials["trial"].to_numpy(), trials[metric])
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
@@ -91,7 +91,7 @@ def _progress(trials: pd.DataFrame, metric: str, lower_is_better: bool) -> Plot:
 
 def _effect(trials: pd.DataFrame, metric: str, key: str, log: bool) -> Plot:
     plot, values = Plot(key), trials[key].tolist()
-    with _drawing(plot, "", _axis_title(metric), height=2.4) as axes:
+    with drawing(plot, "", _axis_title(metric), height=2.4) as axes:
         if all(type(value) in (int, float) for value in values):
             _dots(axes, np.array(values), trials[metric])
             if log and max(values) >= 10 * min(values) > 0:
