@@ -115,6 +115,10 @@ class SliceDataModule(Configurable, LightningDataModule):
         other.split = split
         return other
 
+    @property
+    def validation_is_given(self) -> bool:
+        return bool((self.slices.table["split"].iloc[self.split.val] == "val").any())
+
     def with_validation_in_training(self) -> Self:
         train, val = self.split.train, self.split.val
         return self.with_split(replace(self.split, train=np.union1d(train, val), val=val[:0]))

@@ -24,7 +24,7 @@ class EstimatorHead(FeatureHead):
     Args:
         extractor: What turns slices into features.
         steps: Transformers, then a classifier. A step whose `fit` takes `groups` gets the patients.
-        refit: Once calibrated, fit again with the validation part included.
+        refit: Once calibrated, fit again with the validation part, unless the source names one.
         tuning: How the extractor is trained first, if it is trainable.
     """
 
@@ -41,8 +41,9 @@ class EstimatorHead(FeatureHead):
 
     def learn(self, data: SliceDataModule, train: Train) -> None:
         super().learn(data, train)
-        if self.refit and len(data.split.val):
+        if self.refit and len(data.split.val) and not data.validation_is_given:
             train(self, data.with_validation_in_training())
+            self.refitted = True
 
     def start_from(self, earlier: Recipe) -> None:
         if not any(True for _ in self.extractor.parameters()):

@@ -27,10 +27,12 @@ class Recipe(Configurable, LightningModule):
         classes: The class of each column of the scores.
         history: A (stage, epoch, metric, value) row for everything logged as `stage/metric`.
         held_out_scores: The validation part's scores, from before any refit on that part.
+        refitted: Whether the validation part was trained on in the end.
         trusted: Class paths of the user's own that a saved head may hold.
     """
 
     learns_from_pixels = False
+    refitted = False
 
     def __init__(self, extractors: Sequence[Extractor]) -> None:
         super().__init__()

@@ -49,6 +49,7 @@ class Stack(Recipe):
         for name, member in zip(self.names, self.recipes, strict=True):
             member.learn(data, train)
             self.history += [(f"{name} {stage}", *rest) for stage, *rest in member.history]  # type: ignore[misc]
+        self.refitted = any(member.refitted for member in self.recipes)
         if len(data.split.val):
             self.weights.copy_(fit_blend(self._held_out(), data.labels[data.split.val]))
 

@@ -56,4 +56,6 @@ def print_run(metrics: dict[str, Any], out: str | Path) -> None:
         print_table(
             ("Scored on", "Accuracy (95% interval)", "Balanced accuracy", "Majority class"), rows
         )
+    elif validation := metrics.get("validation"):
+        print(f"No test part. Validation accuracy: {with_interval(validation['accuracy'], None)}")
     print(f"Report: {Path(out, 'report.html')}")

@@ -20,6 +20,7 @@ from slicewise_core import team
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.audit import short_audit
 from slicewise_core.evaluation.subjects import pool_subjects
+from slicewise_core.features.head_start import HeadStart
 from slicewise_core.files import write_table
 
 
@@ -61,7 +62,7 @@ def evaluate(
 
     def finish() -> dict[str, Any]:
         scored = Scored.of(model, slices, np.arange(len(rows)), features, groups[rows])
-        seen = was_seen(model, data)
+        seen = was_seen(model, data, count_validation=part == "test")
         # A slice is not new if another of its patient was trained on.
         related = np.isin(groups, groups[seen])[rows]
         scored.predictions["seen_in_training"] = seen = seen[rows]
@@ -126,14 +127,18 @@ def predict(
     if job.trainers.leads:
         for file in (target, per_subject):
             check_table_target(file, job.data.source, overwrite)
-    slices = replace(job.data.source_options, skip_bad=True).open(labelled=False)
+    # With several processes, each extracts its own share afterwards.
+    early = model.recipe.extractors if job.trainers.processes == 1 else ()
+    with HeadStart(early, job.device) as listener:
+        slices = replace(job.data.source_options, skip_bad=True).open(False, listener)
     job.trainers.launch()
     table = model.predict_slices(slices)
     subjects = slices.table["subject"]
     if (subjects != "").any():
         table["subject"] = subjects
     if subjects[subjects != ""].duplicated().any():
-        team.share(lambda: write_table(per_subject, pool_subjects(table, model.classes)))
+        filled = table[~slices.table["blank"]]  # A volume's empty ends would outvote its middle.
+        team.share(lambda: write_table(per_subject, pool_subjects(filled, model.classes)))
     if slices.failures:
         bad = pd.DataFrame(slices.failures, columns=["path", "error"]).assign(slice=0)
         table = pd.concat([table, bad], ignore_index=True)

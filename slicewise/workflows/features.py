@@ -15,6 +15,7 @@ from slicewise_core.devices import choose_device
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.extraction import extract
+from slicewise_core.features.head_start import HeadStart
 from slicewise_core.files import write_table
 from slicewise_core.specs import Spec, build
 
@@ -44,7 +45,8 @@ def features(
     options, place = SourceOptions.from_section(merged["data"]), choose_device(device)
     if out:
         check_table_target(Path(out).expanduser(), options.source, overwrite)
-    slices = options.open(labelled=False)
+    with HeadStart(list(extractors.values()), place) as listener:
+        slices = options.open(False, listener)
     blocks = [
         pd.DataFrame(
             extract(extractor, slices, place).numpy(),

@@ -67,8 +67,7 @@ def fit(
 
     with Tracker(job.tracking, record, folder.path, "fit") as tracker:
         recipe.learn(data, job.trainers.training(folder.progress, tracker.loggers))
-        learned = np.union1d(split.train, split.val)
-        model = Model(recipe, data.read, remember(data, learned, earlier), job.device)
+        model = Model(recipe, data.read, remember(data, recipe.refitted, earlier), job.device)
         features = recipe.features_of(data)
 
         def finish() -> dict[str, Any]:

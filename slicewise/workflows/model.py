@@ -38,7 +38,8 @@ class Model:
     Attributes:
         recipe: The LightningModule.
         read: How files become slices.
-        seen: The `fingerprints` and pixel `hashes` of the slices that it learned from.
+        seen: The `fingerprints` and pixel `hashes` of the slices that it learned from, and
+            which of them it was `fitted` to rather than validated on.
         device: Where it predicts.
     """
 

@@ -19,7 +19,7 @@ from slicewise_core.data.options import STANDARD_SIZE, Channel, Columns, Plane, 
 from slicewise_core.data.scans import READER_VERSION, ArrayScan
 from slicewise_core.data.sources import list_source
 from slicewise_core.data.subjects import assign_subjects, compile_pattern
-from slicewise_core.data.survey import Summary
+from slicewise_core.data.survey import Listener, Summary
 from slicewise_core.data.tables import BadFile, slice_row, tabulate
 from slicewise_core.errors import SlicewiseError
 
@@ -74,16 +74,18 @@ class SliceSet:
         subject_pattern: str | None = None,
         labelled: bool = True,
         on_bad: Literal["raise", "skip"] = "raise",
+        listener: Listener | None = None,
     ) -> Self:
         """List a folder, a manifest or one file, and check that every file can be read.
 
         With `labelled`, every slice has a label, and the blank ends of volumes are left out.
+        `listener` is handed each slice that has to be decoded, from the reading threads.
         """
         _check_options(options)
         pattern = compile_pattern(subject_pattern)
         entries, split_origin = list_source(source, columns, labelled)
         cache = Cache()
-        table, scans, failures = tabulate(entries, options, cache, trim=labelled)
+        table, scans, failures = tabulate(entries, options, cache, labelled, listener)
         if failures:
             files = "1 file" if len(failures) == 1 else f"{len(failures):,} files"
             named = "".join(f"\n  {path}: {reason}" for path, reason in failures)

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from slicewise_core.data.options import Columns, ReadOptions
 from slicewise_core.data.slices import SliceSet
+from slicewise_core.data.survey import Listener
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.specs import construct
 
@@ -32,7 +33,7 @@ class SourceOptions:
         """Take what concerns reading, and leave the settings of the split."""
         return construct(cls, {key.name: data[key.name] for key in fields(cls) if key.name in data})
 
-    def open(self, labelled: bool) -> SliceSet:
+    def open(self, labelled: bool, listener: Listener | None = None) -> SliceSet:
         if not self.source:
             raise SlicewiseError("Name the scans: --data.source FOLDER_OR_MANIFEST.")
         return SliceSet.open(
@@ -42,4 +43,5 @@ class SourceOptions:
             subject_pattern=self.subject_pattern,
             labelled=labelled,
             on_bad="skip" if self.skip_bad else "raise",
+            listener=listener,
         )

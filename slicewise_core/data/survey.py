@@ -33,6 +33,9 @@ _SLICES_PER_WRITE = 256
 # A slice is blank if under 1 in 200 of its pixels pass a tenth of the range.
 _SIGNAL_LEVEL, _ONE_SIGNAL_PIXEL_IN = 25, 200
 
+# Takes a row's key and its pixels at the standard size.
+Listener = Callable[[str, np.ndarray], None]
+
 
 class Summary(NamedTuple):
     """All that the table needs to know of a scan's pixels, with a hash and a flag per slice."""
@@ -68,11 +71,17 @@ class Survey:
         options: How files are read.
         cache: Where summaries and pixels are kept.
         wanted: Given a scan and its number of slices, the slices worth caching.
+        listener: Told of each of those slices as it is decoded.
     """
 
     def __init__(
-        self, options: ReadOptions, cache: Cache, wanted: Callable[[FileScan, int], Sequence[int]]
+        self,
+        options: ReadOptions,
+        cache: Cache,
+        wanted: Callable[[FileScan, int], Sequence[int]],
+        listener: Listener | None,
     ) -> None:
+        self.listener = listener
         self.options, self.cache, self.wanted = options, cache, wanted
         self._results: dict[Pair, Found | UnreadableFile] = {}
         self._headers: dict[Pair, Header] = {}
@@ -170,8 +179,10 @@ class Survey:
             return Summary(*json.loads(known[scan.key]))
         decoded = scan.decode(loaded=loaded)
         for index in self.wanted(scan, len(decoded.pixels)):
-            key = pixels_key(row_key(scan.key, index), STANDARD_SIZE)
-            new[key] = resize(decoded.pixels[index], STANDARD_SIZE).tobytes()
+            key, pixels = row_key(scan.key, index), resize(decoded.pixels[index], STANDARD_SIZE)
+            new[pixels_key(key, STANDARD_SIZE)] = pixels.tobytes()
+            if self.listener:
+                self.listener(key, pixels)
             if len(new) > _SLICES_PER_WRITE:
                 self.cache.put_many(new)
                 new.clear()

@@ -15,7 +15,7 @@ from slicewise_core.data.listing import Entry
 from slicewise_core.data.options import ReadOptions
 from slicewise_core.data.scans import FileScan, UnreadableFile, row_key
 from slicewise_core.data.series import Pair
-from slicewise_core.data.survey import Found, Summary, Survey
+from slicewise_core.data.survey import Found, Listener, Summary, Survey
 from slicewise_core.errors import SlicewiseError
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,9 @@ def slice_row(entry: Entry, scan_key: str, summary: Summary, index: int) -> dict
     }
 
 
-def tabulate(entries: list[Entry], options: ReadOptions, cache: Cache, trim: bool) -> Tabulated:
+def tabulate(
+    entries: list[Entry], options: ReadOptions, cache: Cache, trim: bool, listener: Listener | None
+) -> Tabulated:
     """Read every entry. `trim` leaves out the blank ends of volumes that are taken whole.
 
     The table has two more columns, `patient` and `volume`, from which subjects are made.
@@ -77,7 +79,7 @@ def tabulate(entries: list[Entry], options: ReadOptions, cache: Cache, trim: boo
             return [number for number in numbers if number is not None and number < count]
         return select_slices(options.slices if count > 1 else "all", count)
 
-    results = Survey(options, cache, wanted).run(list(cells))
+    results = Survey(options, cache, wanted, listener).run(list(cells))
     rows = _Rows(options.slices, trim)
     failures = []
     for entry in entries:

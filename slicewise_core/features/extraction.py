@@ -77,9 +77,9 @@ def _compute(
     budget = pixels_per_batch(device, extractor.bytes_per_pixel)
     with progress_bar("Extracting features", len(slices)) as advance:
         for batch in slices.batches(extractor.view, budget):
-            masks = None if batch.masks is None else _send(batch.masks, device)
+            masks = None if batch.masks is None else send(batch.masks, device)
             with torch.inference_mode():
-                values.append(extractor(_send(batch.pixels, device), masks).float())
+                values.append(extractor(send(batch.pixels, device), masks).float())
             rows.append(batch.rows)
             left -= len(batch.rows)
             advance(len(batch.rows))
@@ -89,7 +89,7 @@ def _compute(
     extractor.train(was_training)
 
 
-def _send(pixels: np.ndarray, device: torch.device) -> Tensor:
+def send(pixels: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(pixels)
     return (
         tensor.pin_memory().to(device, non_blocking=True)

@@ -1,6 +1,5 @@
 """Heat maps drawn over slices, and the page that shows them."""
 
-import base64
 import io
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from matplotlib import colormaps
 from PIL import Image, ImageOps
 
 from slicewise_core.evaluation.importance import CORRELATED
-from slicewise_core.report.page import render
+from slicewise_core.report.page import data_uri, render
 
 MOST_PICTURES = 240
 
@@ -38,7 +37,7 @@ def picture_pair(pixels: np.ndarray, drawn: Image.Image) -> str:
         pair.paste(ImageOps.pad(image, (_PICTURE_SIDE,) * 2), (place * _PICTURE_SIDE, 0))
     content = io.BytesIO()
     pair.save(content, format="JPEG", quality=85)
-    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
+    return data_uri("image/jpeg", content)
 
 
 def explanation_page(

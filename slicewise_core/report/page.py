@@ -52,7 +52,7 @@ def render(template: str, **context: Any) -> str:
     return _environment().get_template(template).render(context)
 
 
-def _data_uri(media_type: str, content: io.BytesIO) -> str:
+def data_uri(media_type: str, content: io.BytesIO) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
@@ -63,11 +63,11 @@ def figure_uri(figure: "Figure") -> str:
     content = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "slicewise"}):
         figure.savefig(content, format="svg", metadata={"Date": None}, transparent=True)
-    return _data_uri("image/svg+xml", content)
+    return data_uri("image/svg+xml", content)
 
 
 def thumbnail_uri(pixels: np.ndarray) -> str:
     """A (1, H, W) or (H, W) uint8 slice as a JPEG data URI."""
     content = io.BytesIO()
     Image.fromarray(pixels.reshape(pixels.shape[-2:])).save(content, format="JPEG", quality=85)
-    return _data_uri("image/jpeg", content)
+    return data_uri("image/jpeg", content)

@@ -101,6 +101,20 @@ def test_validate_matches_classes_by_name_and_refuses_an_unknown_one(run, fesae_
     assert status == 1 and "'glioma'" in printed
 
 
+def test_a_given_validation_part_is_never_trained_on(run, phantoms, tmp_path):
+    table = pd.read_csv(phantoms)
+    table["path"] = [str(phantoms.parent / path) for path in table["path"]]
+    table["split"] = np.where(table["subject"].str[-1] >= "7", "val", "train")
+    table.to_csv(tmp_path / "parts.csv", index=False)
+    source = "--data.source", tmp_path / "parts.csv"
+    printed = run("fit", "--config", "glcm-stacking", *source, "--out", tmp_path / "a")[1]
+    run("validate", "--ckpt_path", tmp_path / "a/model.ckpt", *source, "--out", tmp_path / "b")
+    fitted, validated = read_metrics(tmp_path / "a"), read_metrics(tmp_path / "b")
+    assert "Validation accuracy" in printed
+    assert (validated["n_slices"], validated["n_seen_in_training"]) == (36, 0)
+    assert validated["log_loss"] == pytest.approx(fitted["validation"]["log_loss"], rel=1e-3)
+
+
 def test_predict_keeps_good_rows_marks_bad_ones_and_fails(run, fesae_run, phantoms, tmp_path):
     scans = tmp_path / "scans"
     scans.mkdir()

@@ -6,6 +6,7 @@ from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.extraction import extract
+from slicewise_core.features.head_start import HeadStart
 
 CPU = torch.device("cpu")
 
@@ -50,6 +51,24 @@ def test_a_damaged_cache_gives_the_same_features(slices):
     for store in Cache().folder.iterdir():
         store.write_bytes(store.read_bytes()[:5000] + b"\xff" * 50_000)
     assert extract(Brightness(), slices, CPU).equal(expected)
+
+
+def test_a_head_start_extracts_while_files_are_decoded(phantoms, empty_cache):
+    extractor = Brightness()
+    with HeadStart([extractor], CPU) as listener:
+        slices = SliceSet.open(phantoms, listener=listener)
+    assert extractor.rows == len(slices)
+    features = extract(extractor, slices, CPU)
+    assert extractor.rows == len(slices)
+    assert features[:, 0].tolist() == pytest.approx(slices.pixels(range(120)).mean((1, 2, 3)))
+
+
+def test_a_head_start_hides_no_fault(phantoms, empty_cache):
+    extractor = Brightness(offset=float("nan"))
+    with HeadStart([extractor], CPU) as listener:
+        slices = SliceSet.open(phantoms, listener=listener)
+    with pytest.raises(SlicewiseError, match="not finite"):
+        extract(extractor, slices, CPU)
 
 
 def test_nan_is_refused_by_file_name(slices):
