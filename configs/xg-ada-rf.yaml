@@ -1,10 +1,11 @@
-# A small CNN's embeddings, PCA, and a weighted vote of XGBoost, AdaBoost and a random forest.
+# A fine-tuned CNN's embeddings, PCA, and a weighted vote of XGBoost, AdaBoost and a random forest.
 model:
   class_path: lightning_modules.EstimatorHead
   init_args:
     extractor:
-      class_path: slicewise_core.features.network.SmallCNN
-    tuning: {epochs: 20, patience: 20, learning_rate: 3.0e-3}
+      class_path: slicewise_core.features.backbone.Backbone
+      init_args: {name: convnext_atto.d2_in1k, size: 128, trainable: true, crop: true, mirror: true}
+    tuning: {epochs: 6, learning_rate: 5.0e-4}
     steps:
       - class_path: slicewise_core.estimators.reduction.ValidatedPCA
         init_args: {sizes: [16, 32, 64]}

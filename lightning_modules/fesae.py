@@ -182,6 +182,9 @@ class FESAE(FeatureHead):
     def _stage_inputs(self, features: Tensor) -> Tensor:
         """The layers below a stage are fixed, so their code is computed once."""
         if self.stage not in self._inputs:
+            if not (self.warm_started or self.schedule[self.current_epoch][1]):
+                for depth, layer in enumerate(list(self.autoencoders)[: self._stage_number]):
+                    layer.fit_code_scale(self.encode(features, depth))
             depth = 0 if self.stage == "finetune" else self._stage_number
             self._inputs = {self.stage: self.encode(features, depth)}
         return self._inputs[self.stage]

@@ -27,7 +27,6 @@ class Tuning:
         batch_size: Slices per step, over all devices together.
         learning_rate: AdamW's peak.
         weight_decay: AdamW's decay of the weight matrices.
-        frozen_share: The share of the weight tensors, from the input on, that stay as they are.
         label_smoothing: The share of each label that is spread over all classes.
         balance_classes: Give each class the same total weight in the loss.
         flip: Mirror half the slices left to right.
@@ -39,7 +38,6 @@ class Tuning:
     batch_size: int = 32
     learning_rate: float = 1e-3
     weight_decay: float = 0.05
-    frozen_share: float = 0.0
     label_smoothing: float = 0.05
     balance_classes: bool = True
     flip: bool = True
@@ -50,8 +48,8 @@ class Tuning:
             raise ValueError("epochs, patience, batch_size and learning_rate must be positive.")
         if not 0 <= self.augmentation <= 5:
             raise ValueError("augmentation must lie between 0 and 5.")
-        if not (0 <= self.label_smoothing < 1 and 0 <= self.frozen_share <= 1):
-            raise ValueError("label_smoothing and frozen_share must lie between 0 and 1.")
+        if not 0 <= self.label_smoothing < 1:
+            raise ValueError("label_smoothing must lie between 0 and 1.")
 
 
 class FineTune(Recipe):
@@ -72,9 +70,6 @@ class FineTune(Recipe):
             )
         super().__init__([extractor])
         self.extractor, self.tuning = extractor, tuning
-        parameters = list(extractor.parameters())
-        for each in parameters[: round(tuning.frozen_share * len(parameters))]:
-            each.requires_grad_(False)
         self.best: dict[str, Any] = {"loss": math.inf, "epoch": 0, "weights": None}
 
     def make_output_layer(self, n_classes: int) -> None:

@@ -51,6 +51,14 @@ def pooled(image: np.ndarray, side: int) -> np.ndarray:
     return cv2.resize(image, (side, side), interpolation=cv2.INTER_AREA)
 
 
+def cells(image: np.ndarray, side: int) -> np.ndarray:
+    """Means over whole pixels, in cells that overlap where `side` does not divide the image."""
+    low, high = np.arange(side) * len(image) // side, -(-np.arange(1, side + 1) * len(image) // side)
+    sums = cv2.integral(image)
+    strips = sums[high] - sums[low]
+    return (strips[:, high] - strips[:, low]) / np.outer(high - low, high - low)
+
+
 def ranked(image: np.ndarray) -> np.ndarray:
     return np.sort(image, None)[[-1, -2, -4, -8, -16, -32]]
 
@@ -79,7 +87,8 @@ def crop(grey: np.ndarray) -> tuple[np.ndarray, list[int]]:
 
 
 def fesae_features(pixels: np.ndarray) -> np.ndarray:
-    head, box = crop(cv2.medianBlur(pixels, 3))
+    smooth, step = cv2.medianBlur(pixels, 3), max(len(pixels) // 56, 1)
+    head, box = crop(smooth)
     channels = [cv2.LUT(head, table / np.float32(255)) for table in jet()]
     counts = cv2.calcHist([head], [0], None, [256], [0, 256]).ravel()
     tissue = counts[21:].cumsum()
@@ -100,6 +109,7 @@ def fesae_features(pixels: np.ndarray) -> np.ndarray:
         [moments(channel) for channel in channels],
         np.sqrt(counts.reshape(32, 8).sum(1) / head.size),
         percentiles,
+        [cells(cv2.LUT(smooth[::step, ::step], table / np.float32(255)), 7) for table in jet()],
         texture(head >> 3, 32),
         [texture(cv2.LUT(head, table), 8) for table in coarse_colours],
         np.array(box) / len(pixels),

@@ -1,7 +1,10 @@
 """Running an extractor over a set of slices, once."""
 
+import inspect
 import json
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,6 +25,9 @@ _ROWS_PER_CACHE_CALL = 512
 def identity(extractor: Extractor, device: torch.device) -> str:
     """A digest of all that decides an extractor's values: settings, version, precision, weights."""
     settings = [describe(extractor), extractor.version, str(extractor.dtype_on(device))]
+    settings.append(extractor.feature_names)
+    with suppress(OSError, TypeError):  # An edit counts even if the version was not raised.
+        settings.append(Path(inspect.getfile(type(extractor))).read_bytes().hex())
     weights = [
         value.cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
         if isinstance(value, Tensor)

@@ -33,6 +33,7 @@ PERCENTILES = (2, 5, 10, 25, 50, 75, 90, 95, 98, 99.5)
 REGION_LEVELS = (25, 70, 115, 140)
 RANKS = (1, 2, 4, 8, 16, 32)
 MAP_SIZE = 32
+FRAME_GRID = 7
 
 
 def _names(*axes: str | Iterable[object]) -> list[str]:
@@ -105,6 +106,7 @@ class FESAEFeatures(Extractor):
             *_names("colour", CHANNELS, MOMENTS),
             *_names("colour_share", range(GREY_LEVELS)),
             *_names("colour_percentile", PERCENTILES),
+            *_names("colour_frame", CHANNELS, _cells(FRAME_GRID)),
             *_names("texture_grey", ANGLES, GLCM_PROPERTIES),
             *_names("texture", CHANNELS, ANGLES, GLCM_PROPERTIES),
             *_names("shape_box", ("top", "bottom", "left", "right")),
@@ -135,6 +137,10 @@ class FESAEFeatures(Extractor):
         yield (counts.unflatten(-1, (GREY_LEVELS, -1)).sum(-1) / self.head_size**2).sqrt()
         percentiles = self._tissue_percentiles(counts)
         yield percentiles
+        # The uncropped frame keeps position and size, which matter on registered scans.
+        step = max(slices.shape[-1] // (8 * FRAME_GRID), 1)
+        sample = slices.unfold(-2, 1, step).unfold(-2, 1, step).flatten(-3)
+        yield grid_means(apply_colour_map(sample, self.colours), FRAME_GRID)
 
         pairs = glcm(head >> 3, levels=GREY_LEVELS).float()
         yield glcm_properties(pairs)

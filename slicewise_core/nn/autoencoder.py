@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from slicewise_core.nn.energy import TopKEnergy
+from slicewise_core.nn.scaling import Centre
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,19 @@ class SparseAutoencoder(nn.Module):
         super().__init__()
         self.encoder = nn.Linear(inputs, hidden)
         self.energy = TopKEnergy(alpha)
+        self.rescale = Centre(hidden)
         self.decoder = nn.Linear(hidden, inputs)
 
     def activate(self, inputs: Tensor) -> Tensor:
         return self.encoder(inputs).sigmoid()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.energy(self.activate(inputs))
+        return self.rescale(self.energy(self.activate(inputs)))
+
+    @torch.no_grad()
+    def fit_code_scale(self, inputs: Tensor) -> None:
+        """A sparse code varies so little that, unscaled, the next layer would learn to ignore it."""
+        self.rescale.fit(self.energy(self.activate(inputs)))
 
     def loss(self, inputs: Tensor, penalties: Penalties) -> Tensor:
         """The mean squared reconstruction error of (B, inputs) rows, plus the penalties."""

@@ -4,6 +4,25 @@ import torch
 from torch import Tensor, nn
 
 
+class Centre(nn.Module):
+    """Zero mean per column and unit variance over all, so that quiet columns stay quiet."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("deviation", torch.ones(()))
+
+    def fit(self, code: Tensor) -> None:
+        self.mean.copy_(code.mean(0))
+        self.deviation.copy_((code - self.mean).square().mean().sqrt().clamp(min=0.01))
+
+    def forward(self, code: Tensor) -> Tensor:
+        return (code - self.mean) / self.deviation
+
+
 class Standardise(nn.Module):
     """Zero mean and unit variance per column, cut off at `limit` deviations."""
 
