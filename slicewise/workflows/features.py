@@ -1,5 +1,6 @@
 """`features`: a recipe's features as a table. It does not import Lightning."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from slicewise_core.features.extraction import extract
 from slicewise_core.features.head_start import HeadStart
 from slicewise_core.files import write_table
 from slicewise_core.specs import Spec, build
+
+logger = logging.getLogger(__name__)
 
 
 def features(
@@ -79,11 +82,13 @@ def _from_config(config: Config) -> dict[str, Extractor]:
     for extractor in extractors.values():
         if not isinstance(extractor, Extractor):
             raise SlicewiseError(f"{extractor!r} is not an Extractor.")
-        if extractor.trainable:
+        if extractor.trainable and not extractor.pretrained:
             raise SlicewiseError(
                 f"This recipe's {type(extractor).__name__} learns from data. Fit it, then give "
                 "--ckpt_path RUN/model.ckpt in place of --config."
             )
+        if extractor.trainable:
+            logger.info("Using the pretrained weights; --ckpt_path gives fine-tuned ones.")
         extractor.load_initial_weights()
     return extractors
 

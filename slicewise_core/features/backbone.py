@@ -47,6 +47,7 @@ class Backbone(Network):
         if grid < 1 or (grid > 1 and name.startswith(TORCHVISION)):
             raise ValueError("grid must be positive, and 1 for a torchvision model.")
         self.name, self.weights, self.grid, self.trainable = name, weights, grid, trainable
+        self.pretrained = weights != "random"
         # Weights come later, from `load_initial_weights` or from a checkpoint.
         self.model: Any = self._create("random")
         scaling = getattr(self.model, "pretrained_cfg", {})

@@ -20,6 +20,7 @@ class Extractor(Configurable, nn.Module):
         feature_names: One name per column.
         bytes_per_pixel: About the peak working memory; batches are sized by it.
         trainable: Whether the extractor is fitted to the training part before it is frozen.
+        pretrained: Whether a trainable extractor is of use before that.
     """
 
     version: ClassVar[int] = 1
@@ -27,6 +28,7 @@ class Extractor(Configurable, nn.Module):
     feature_names: list[str]
     bytes_per_pixel: int = 64
     trainable: bool = False
+    pretrained: bool = False
 
     def forward(self, slices: Tensor, masks: Tensor | None = None) -> Tensor:
         """Map (B, 1, H, W) slices, and boolean masks of that shape, to finite (B, F) features."""

@@ -247,7 +247,7 @@ def test_overrides_reach_into_steps(run, capsys):
         (["fit", "--config", "fesae", "--data.source", "{scans}", "--data.classes", "[x]"], "'x'"),
         (["crossval", "--config", "fesae", "--data.source", "{scans}", "--data.folds", "11"], "11"),
         (["predict", "--ckpt_path", "none.ckpt", "--data.source", "{scans}"], "none.ckpt"),
-        (["features", "--config", "xg-ada-rf", "--data.source", "{scans}"], "--ckpt_path"),
+        (["features", "--config", "xg-ada-rf-cnn", "--data.source", "{scans}"], "--ckpt_path"),
         (["compare", "fesae", "nonesuch", "--data.source", "{scans}"], "nonesuch"),
     ],
 )
