@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow.csv
 
 from slicewise_core.errors import SlicewiseError
 
 # A plain number such as the label -1 is no formula. Leading apostrophes count, so that
 # escaping can be undone.
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?$)'*[=+\-@\t\r]")
+# From this many columns on, a table is features, which Arrow writes far faster than pandas.
+_WIDE = 100
 
 
 @contextmanager
@@ -56,7 +59,13 @@ def write_csv(target: Path, table: pd.DataFrame) -> None:
     escaped = table.assign(**{name: table[name].map(escape_formula) for name in text_columns})
     escaped = escaped.rename(columns=escape_formula)
     with atomic_path(target) as partial:
-        escaped.to_csv(partial, index=False, errors="backslashreplace")
+        if len(table.columns) < _WIDE:
+            escaped.to_csv(partial, index=False, errors="backslashreplace")
+            return
+        escaped.head(0).to_csv(partial, index=False, lineterminator="\n")
+        with partial.open("ab") as file:
+            rows = pyarrow.Table.from_pandas(escaped, preserve_index=False)
+            pyarrow.csv.write_csv(rows, file, pyarrow.csv.WriteOptions(include_header=False))
 
 
 def write_table(target: Path, table: pd.DataFrame) -> None:

@@ -1,9 +1,17 @@
-"""A setting of the C library's allocator, for processes that Slicewise owns."""
+"""Memory settings for processes that Slicewise owns; a library call leaves them alone."""
 
+import atexit
 import ctypes
+import gc
 import platform
 
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+
+
+def collect_garbage_seldom() -> None:
+    """Torch's imports make many objects that are not worth searching, least of all at exit."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def reuse_freed_memory() -> None:

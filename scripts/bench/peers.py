@@ -53,7 +53,10 @@ def pooled(image: np.ndarray, side: int) -> np.ndarray:
 
 def cells(image: np.ndarray, side: int) -> np.ndarray:
     """Means over whole pixels, in cells that overlap where `side` does not divide the image."""
-    low, high = np.arange(side) * len(image) // side, -(-np.arange(1, side + 1) * len(image) // side)
+    low, high = (
+        np.arange(side) * len(image) // side,
+        -(-np.arange(1, side + 1) * len(image) // side),
+    )
     sums = cv2.integral(image)
     strips = sums[high] - sums[low]
     return (strips[:, high] - strips[:, low]) / np.outer(high - low, high - low)

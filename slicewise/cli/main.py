@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from slicewise_core.errors import SlicewiseError
-from slicewise_core.memory import reuse_freed_memory
+from slicewise_core.memory import collect_garbage_seldom, reuse_freed_memory
 
 # Each command's module in this package, and its line in the help.
 COMMANDS = {
@@ -59,6 +59,7 @@ def main(args: Sequence[str] | None = None) -> int:
         hint = f"Did you mean {close[0]!r}?" if close else "`slicewise --help` lists them."
         return _fail(f"There is no command {name!r}. {hint}", 2)
 
+    collect_garbage_seldom()
     reuse_freed_memory()
     handler = logging.StreamHandler()
     loggers = [logging.getLogger(package) for package in ("slicewise", "slicewise_core")]

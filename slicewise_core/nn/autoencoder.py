@@ -48,7 +48,7 @@ class SparseAutoencoder(nn.Module):
 
     @torch.no_grad()
     def fit_code_scale(self, inputs: Tensor) -> None:
-        """A sparse code varies so little that, unscaled, the next layer would learn to ignore it."""
+        """A sparse code varies so little that, unscaled, the next layer would ignore it."""
         self.rescale.fit(self.energy(self.activate(inputs)))
 
     def loss(self, inputs: Tensor, penalties: Penalties) -> Tensor:
