@@ -145,8 +145,8 @@ class Study:
         ]
         runs = {
             "Fixed folds": self.crossval("xg fixed", "xg-ada-rf", fixed, **options),
-            "Grouped": self.crossval(
-                "xg grouped", "xg-ada-rf", self.without_folds("tumor-binary.csv"), **options
+            "Grouped holdout": self.run(
+                slicewise.fit, "xg grouped", "xg-ada-rf", self.data / "tumor-binary", **options
             ),
             "Fixed folds, no CNN": self.crossval(
                 "xg original", "xg-ada-rf", fixed, **original | {"model.steps": scaled} | options
