@@ -183,7 +183,8 @@ class FESAE(FeatureHead):
         """The layers below a stage are fixed, so their code is computed once."""
         if self.stage not in self._inputs:
             if not (self.warm_started or self.schedule[self.current_epoch][1]):
-                for depth, layer in enumerate(list(self.autoencoders)[: self._stage_number]):
+                below: list[Any] = list(self.autoencoders)[: self._stage_number]
+                for depth, layer in enumerate(below):
                     layer.fit_code_scale(self.encode(features, depth))
             depth = 0 if self.stage == "finetune" else self._stage_number
             self._inputs = {self.stage: self.encode(features, depth)}
