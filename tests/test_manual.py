@@ -32,7 +32,7 @@ def commands(page):
     return [line[1] for line in lines if not re.search(ELSEWHERE, line[0])]
 
 
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
 def test_what_a_page_shows_works(page, run, fesae_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
