@@ -74,6 +74,10 @@ class FESAE(FeatureHead):
             raise ValueError("Epochs cannot be negative, and the softmax layer needs some.")
         if not hidden_sizes or min(*hidden_sizes, batch_size) < 1:
             raise ValueError("hidden_sizes and batch_size must be positive.")
+        if min(pretrain_learning_rate, learning_rate) <= 0 or min(weight_decay, input_noise) < 0:
+            raise ValueError("Learning rates must be positive; decay and noise cannot be negative.")
+        if not 0 <= label_smoothing < 1:
+            raise ValueError("label_smoothing must lie between 0 and 1.")
         self.epochs = {f"pretrain_{n}": epochs for n, epochs in enumerate(pretrain_epochs, 1)}
         self.epochs |= {"softmax": softmax_epochs, "finetune": finetune_epochs}
         self.dynamic = alpha == "dynamic"

@@ -46,8 +46,8 @@ class Tuning:
     def __post_init__(self) -> None:
         if min(self.epochs, self.patience, self.batch_size, self.learning_rate) <= 0:
             raise ValueError("epochs, patience, batch_size and learning_rate must be positive.")
-        if not 0 <= self.augmentation <= 5:
-            raise ValueError("augmentation must lie between 0 and 5.")
+        if not 0 <= self.augmentation <= 5 or self.weight_decay < 0:
+            raise ValueError("augmentation lies between 0 and 5; weight_decay cannot be negative.")
         if not 0 <= self.label_smoothing < 1:
             raise ValueError("label_smoothing must lie between 0 and 1.")
 

@@ -33,6 +33,11 @@ def fit(args: list[str]) -> None:
         parser.add_argument("--init_from", type=str | None, help="A model.ckpt to start from.")
         add_trust(parser)
 
+    if any(argument.partition("=")[0] == "--ckpt_path" for argument in args):
+        raise SlicewiseError(
+            "fit takes --resume to go on with the run in --out, or --init_from to start from a "
+            "checkpoint's weights, in place of --ckpt_path."
+        )
     cli = SlicewiseCLI("fit", args, add_arguments)
     folder = _run_folder(cli, "fit")
     metrics = slicewise.fit(
@@ -66,7 +71,7 @@ def compare(args: list[str]) -> int:
                 row.recipe,
                 with_interval(row.accuracy, (row.accuracy_low, row.accuracy_high)),
                 with_interval(row.balanced_accuracy, None),
-                decimal(row.p_value),
+                "<0.001" if row.p_value < 0.001 else decimal(row.p_value),
                 decimal(row.fit_seconds, 1),
                 thousands(row.slices_per_second),
             )

@@ -23,6 +23,8 @@ class Job:
     def __init__(self, config: Config, data: SliceDataModule | None = None) -> None:
         self.given = config
         self.seed = int(config["seed_everything"])
+        if not 0 <= self.seed < 2**32:
+            raise SlicewiseError(f"seed_everything must be from 0 to 2³² − 1, not {self.seed}.")
         self.trainers = Trainers(config["trainer"])
         self.device = self.trainers.device
         self.tracking = construct(Tracking, config["wandb"])

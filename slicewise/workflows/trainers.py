@@ -9,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
@@ -61,6 +62,17 @@ def _quiet_lightning() -> Iterator[None]:
             yield
         except MisconfigurationException as error:
             raise SlicewiseError(f"Bad trainer settings: {error}") from error
+        except torch.OutOfMemoryError as error:
+            raise SlicewiseError(
+                "The device ran out of memory. Lower the batch_size or the extractor's size."
+            ) from error
+        except RuntimeError as error:
+            if not str(error).startswith("Early stopping conditioned"):
+                raise
+            raise SlicewiseError(
+                "Metrics are named by stage: monitor, say, finetune/val_loss or network/val_loss, "
+                "with strict: false. Networks stop early anyway; see --model.tuning.patience."
+            ) from error
         finally:
             for each, level in zip(loggers, levels, strict=True):
                 each.setLevel(level)

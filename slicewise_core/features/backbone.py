@@ -70,7 +70,7 @@ class Backbone(Network):
             raise SlicewiseError(
                 f"Cannot load the weights of {self.name} ({self.weights}): {reason}\n"
                 "Download them where there is a network, and pass the file as "
-                "--model.extractor.weights PATH."
+                "--model.extractor.weights PATH (in a stack, under --model.members.NAME)."
             ) from error
 
     def _create(self, weights: str) -> nn.Module:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 
 from datamodules import SliceDataModule
 from lightning_modules import FESAE
@@ -69,6 +70,11 @@ def test_a_plain_trainer_runs_every_stage_however_low_max_epochs_is(phantoms):
 def test_a_limit_that_cuts_a_stage_out_is_an_error(phantoms):
     with pytest.raises(SlicewiseError, match="stopped in pretrain_"):
         learn("fesae", phantoms, SMALL | {"trainer.max_steps": 3})
+
+
+def test_early_stopping_on_an_unknown_metric_names_the_real_ones(phantoms):
+    with pytest.raises(SlicewiseError, match="finetune/val_loss"):
+        learn("fesae", phantoms, SMALL, [EarlyStopping("val_loss")])
 
 
 def test_dynamic_alpha_is_chosen_per_layer_and_a_fixed_one_stays(phantoms):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.special import expit, rel_entr
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from slicewise_core.nn.autoencoder import Penalties, SparseAutoencoder
 from slicewise_core.nn.energy import TopKEnergy, dynamic_alpha
@@ -63,6 +64,23 @@ def test_autoencoder_loss_has_each_term():
     penalty = 0.3 * (weights**2).sum() / 2 + 0.2 * np.abs(weights).sum() + 2 * divergence
     loss = layer.loss(inputs, Penalties(l2=0.3, l1=0.2, sparsity=2, proportion=0.1))
     assert loss.item() == pytest.approx(error + penalty / 6)
+
+
+def test_layers_stay_on_cuda_without_a_host_sync():
+    with FakeTensorMode(), torch.device("cuda"), torch.no_grad():
+        layer, inputs = SparseAutoencoder(40, 20, alpha=0.7), torch.zeros(8, 40)
+        layer.fit_code_scale(inputs)
+        results = layer(inputs), layer.loss(inputs, Penalties(l1=1)), Novelty(40)(inputs)
+    assert [(each.device.type, each.ndim) for each in results] == [("cuda", n) for n in (2, 0, 1)]
+
+
+def test_a_code_is_rescaled_for_the_next_layer():
+    torch.manual_seed(0)
+    layer, inputs = SparseAutoencoder(12, 9, alpha=1), torch.randn(200, 12)
+    layer.fit_code_scale(inputs)
+    code = layer(inputs).detach()
+    np.testing.assert_allclose(code.mean(0), 0, atol=1e-5)
+    assert code.square().mean().item() == pytest.approx(1, rel=1e-4)
 
 
 def test_novelty_flags_few_usual_rows_and_rows_off_their_subspace():
