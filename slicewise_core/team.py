@@ -1,5 +1,6 @@
 """The processes of one run. With a single process, each function here is a plain call."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,13 @@ def size() -> int:
 
 def rank() -> int:
     return distributed.get_rank() if size() > 1 else 0
+
+
+def leave() -> None:
+    """Close the team before the interpreter shuts down, or gloo's threads abort the process."""
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+    gc.collect()  # A finished DDP wrapper keeps the group, and so its threads, alive in a cycle.
 
 
 @contextmanager

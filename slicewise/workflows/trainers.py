@@ -1,5 +1,6 @@
 """Lightning Trainers from a config's `trainer` section: one for each module that a run fits."""
 
+import atexit
 import itertools
 import logging
 import warnings
@@ -109,6 +110,7 @@ class Trainers:
             raise SlicewiseError("Several devices need the ddp strategy, outside a notebook.")
         with _quiet_lightning():
             strategy.launcher.launch(strategy.setup_environment, trainer=self._first)
+        atexit.register(team.leave)
 
     def _trainer(self, options: dict[str, Any]) -> Trainer:
         options = {"max_epochs": -1, "enable_checkpointing": False} | options

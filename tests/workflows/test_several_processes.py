@@ -31,7 +31,7 @@ def launch(*args, launcher=()):
     result = subprocess.run(
         command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=600
     )
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0 and "terminate called" not in result.stderr, result.stderr
     return result.stdout
 
 
