@@ -103,6 +103,13 @@ class SliceDataModule(Configurable, LightningDataModule):
             self.slices, self.grouping, test_fraction=self.test_fraction, **self._split_options()
         )
 
+    def parts(self) -> pd.Series:
+        """The name of each row's part under `split`."""
+        parts = np.full(len(self.slices), "dropped", dtype=object)
+        for name in ("train", "val", "test"):
+            parts[getattr(self.split, name)] = name
+        return pd.Series(parts)
+
     def fold_splits(self) -> dict[str, Split]:
         return folds(self.slices, self.grouping, n_folds=self.folds, **self._split_options())
 

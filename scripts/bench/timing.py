@@ -1,6 +1,5 @@
 """Checking that entrants agree, then timing them in turns."""
 
-import os
 import statistics
 import threading
 import time
@@ -13,7 +12,9 @@ import numpy as np
 import psutil
 import torch
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from slicewise_core.data.threads import usable_cores
+
+CORES = usable_cores()
 HEADER = (
     "| Work | Device | Slices | Size | Slicewise, ms | Peer | Peer, ms | Ratio "
     "| Peak MB, ours / peer |\n"

@@ -50,14 +50,13 @@ def compare(
         )
     paths = _named(recipes)
     job, top = Job(shared), RunFolder(out, overwrite, resume)
-    folders = {name: RunFolder(top.path / name, overwrite, resume) for name in paths}
     if job.trainers.leads:
         if (top.path / "leaderboard.csv").exists() and not (overwrite or resume):
             raise SlicewiseError(
                 f"{out} holds a leaderboard. Choose another --out, or add --overwrite."
             )
-        for folder in folders.values():
-            folder.check()
+        for name in paths:
+            RunFolder(top.path / name, overwrite, resume).check()
     job.start(top)
     job.data.fold_splits()  # A fault in the data is no recipe's fault.
 

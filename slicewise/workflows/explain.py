@@ -23,6 +23,7 @@ from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.gradcam import find_layer, grad_cam
 from slicewise_core.evaluation.importance import rank_features
 from slicewise_core.evaluation.occlusion import occlusion
+from slicewise_core.evaluation.outcomes import probability_columns
 from slicewise_core.features.network import Network
 from slicewise_core.files import atomic_path, write_csv, write_text
 from slicewise_core.progress import progress_bar
@@ -136,7 +137,7 @@ def explain(
         if row < MOST_PICTURES:
             pictures[row] = picture_pair(pixels, image)
 
-    table["probability"] = table[[f"p_{name}" for name in model.classes]].max(axis=1)
+    table["probability"] = table[probability_columns(model.classes)].max(axis=1)
     maps = table.iloc[rows][["path", "slice", "prediction", "probability", "unfamiliar"]]
     maps = maps.reset_index(drop=True).assign(heatmap=names, peak=peaks)
     notes = [*_cap_notes(len(rows), len(slices), len(everything)), *skipped_notes(everything)]

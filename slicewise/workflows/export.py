@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lightning_modules import EstimatorHead, Recipe, Stack
 from slicewise.workflows.model import load
+from slicewise.workflows.targets import check_replaceable
 from slicewise_core.data.intensity import resize, to_uint8
 from slicewise_core.data.options import STANDARD_SIZE
 from slicewise_core.data.phantoms import CLASSES, draw_subject
@@ -60,7 +61,9 @@ def export(
         `slicewise_version`), and the largest `difference` in a probability that the check found.
     """
     target = Path(out).expanduser()
-    _check_target(target, Path(checkpoint).expanduser(), overwrite)
+    if target.suffix.lower() != ".onnx" or target.is_dir():
+        raise SlicewiseError(f"--out must name an .onnx file, not {target}.")
+    check_replaceable(target, checkpoint, "checkpoint", overwrite)
     model = load(checkpoint, device="cpu", trust=trust)
     _check_recipe(model.recipe)
     for extractor in model.recipe.extractors:
@@ -103,15 +106,6 @@ def export(
     with atomic_path(target) as partial:
         partial.write_bytes(content)
     return contract | {"difference": difference}
-
-
-def _check_target(target: Path, checkpoint: Path, overwrite: bool) -> None:
-    if target.suffix.lower() != ".onnx" or target.is_dir():
-        raise SlicewiseError(f"--out must name an .onnx file, not {target}.")
-    if target.exists() and checkpoint.exists() and target.samefile(checkpoint):
-        raise SlicewiseError(f"{target} is the checkpoint. Choose another --out.")
-    if target.exists() and not overwrite:
-        raise SlicewiseError(f"{target} exists. Choose another --out, or add --overwrite.")
 
 
 def _check_recipe(recipe: Recipe, called: str = "This model") -> None:

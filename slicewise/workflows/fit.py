@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 
@@ -27,6 +26,7 @@ from slicewise.workflows.tracking import Tracker
 from slicewise_core import team
 from slicewise_core.data.cache import digest
 from slicewise_core.errors import SlicewiseError
+from slicewise_core.estimators.validation import balanced_accuracy
 from slicewise_core.evaluation.audit import short_audit
 from slicewise_core.files import write_csv
 
@@ -88,7 +88,8 @@ def fit(
                 ],
             }
             model.save(folder.staging / "model.ckpt")
-            write_csv(folder.staging / "split.csv", _split_table(data))
+            table = split_table(data.slices, data.grouping.groups, data.parts())
+            write_csv(folder.staging / "split.csv", table)
             write_results(
                 folder.staging,
                 title=folder.path.absolute().name,
@@ -120,10 +121,10 @@ def validation_scores(recipe: Recipe, data: SliceDataModule) -> dict[str, float]
     if not len(data.split.val):
         return {}
     scores, labels = recipe.held_out_scores.cpu(), data.labels[data.split.val]
-    right = pd.Series((scores.argmax(1) == labels).numpy())
+    truth, predicted = labels.numpy(), scores.argmax(1).numpy()
     return {
-        "accuracy": float(right.mean()),
-        "balanced_accuracy": float(right.groupby(labels.numpy()).mean().mean()),
+        "accuracy": float((truth == predicted).mean()),
+        "balanced_accuracy": balanced_accuracy(truth, predicted),
         "log_loss": float(torch.nn.functional.cross_entropy(scores / recipe.temperature, labels)),
     }
 
@@ -149,10 +150,3 @@ def _caveats(data: SliceDataModule, earlier: Model | None) -> list[str]:
             f"{len(data.split.test):,} test slices, which flatters the score."
         )
     return notes
-
-
-def _split_table(data: SliceDataModule) -> pd.DataFrame:
-    parts = np.full(len(data.slices), "dropped", dtype=object)
-    for name in ("train", "val", "test"):
-        parts[getattr(data.split, name)] = name
-    return split_table(data.slices, data.grouping.groups, parts)

@@ -23,6 +23,7 @@ from slicewise_core.data.options import ReadOptions
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.devices import choose_device
 from slicewise_core.errors import SlicewiseError
+from slicewise_core.evaluation.outcomes import probability_columns
 from slicewise_core.features.extraction import extract
 from slicewise_core.specs import build, construct, describe
 
@@ -111,7 +112,7 @@ class Model:
         table = slices.table[["path", "slice"]].assign(
             prediction=np.array(self.classes, dtype=object)[values.argmax(axis=1)]
         )
-        return table.join(pd.DataFrame(values, columns=[f"p_{name}" for name in self.classes]))
+        return table.join(pd.DataFrame(values, columns=probability_columns(self.classes)))
 
 
 def load(

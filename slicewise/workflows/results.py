@@ -13,6 +13,7 @@ from slicewise.workflows.config import Config, to_yaml
 from slicewise.workflows.model import Model
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.evaluation.metrics import OVERALL, evaluate, pool_subjects
+from slicewise_core.evaluation.outcomes import probability_columns
 from slicewise_core.files import write_csv, write_json, write_text
 from slicewise_core.report.page import render
 from slicewise_core.report.run import write_run_report
@@ -77,7 +78,7 @@ def write_results(
     classes, notes, findings = metrics["classes"], metrics["notes"], metrics["audit"]["findings"]
     write_text(folder / "config.yaml", to_yaml(config))
     if scored is None:
-        columns = ["path", "slice", "prediction", *(f"p_{name}" for name in classes), "label"]
+        columns = ["path", "slice", "prediction", *probability_columns(classes), "label"]
         write_csv(folder / "predictions.csv", pd.DataFrame(columns=columns))
         page = render("unscored.html", title=title, notes=notes, findings=findings)
         write_text(folder / "report.html", page)
@@ -102,7 +103,9 @@ def write_results(
     write_json(folder / "metrics.json", metrics)
 
 
-def split_table(slices: SliceSet, groups: np.ndarray, parts: np.ndarray | str) -> pd.DataFrame:
+def split_table(
+    slices: SliceSet, groups: np.ndarray, parts: np.ndarray | pd.Series
+) -> pd.DataFrame:
     """The content of split.csv."""
     table = slices.table[["path", "label"]].assign(group=groups, split=parts)
     return table.join(slices.table["slice"]) if slices.table["is_volume"].any() else table

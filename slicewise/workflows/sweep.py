@@ -16,7 +16,7 @@ from slicewise.workflows.sweep_folder import SweepFolder
 from slicewise.workflows.sweep_plan import GOALS, Plan
 from slicewise.workflows.sweep_storage import Storage
 from slicewise.workflows.sweep_study import Search, as_table
-from slicewise.workflows.sweep_trials import Trials, parts_of
+from slicewise.workflows.sweep_trials import Trials
 from slicewise.workflows.sweep_workers import other_workers, placements
 from slicewise.workflows.tracking import Tracker
 from slicewise_core.data.cache import digest
@@ -126,7 +126,7 @@ def _identity(plan: Plan, record: Config, job: Job, storage: Storage) -> dict[st
         "trainer": {key: item for key, item in record["trainer"].items() if key not in _INCIDENTAL},
         "data section": record["data"] | {"source": None},
         "content of the data": content_digest(job.data),
-        "split": parts_of(job.data).tolist(),
+        "split": job.data.parts().tolist(),
         "kind of storage": storage.is_local,
     }
     return {
@@ -185,7 +185,7 @@ def _winning_config(runner: Trials, settings: dict[str, Any]) -> Config:
     if any(job.given[section] != base[section] for section in ("seed_everything", "data")):
         # `fit` would draw another test part, out of slices that the sweep has used.
         manifest = runner.search.folder.path.absolute() / "best-split.csv"
-        rows = job.data.slices.table.assign(path=lambda t: t["file"], split=parts_of(job.data))
+        rows = job.data.slices.table.assign(path=lambda t: t["file"], split=job.data.parts())
         columns = ["path", "slice", "label", "subject", "mask", "split"]
         write_csv(manifest, rows.loc[rows["split"] != "dropped", columns])
         config["data"] |= {"source": str(manifest), "columns": {}, "subject_pattern": None}

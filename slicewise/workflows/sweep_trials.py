@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import optuna
-import pandas as pd
 import torch
 from lightning.pytorch import Callback, Trainer
 
@@ -126,21 +125,13 @@ class Trials:
         return train_if_needed
 
 
-def parts_of(data: SliceDataModule) -> pd.Series:
-    """The name of each row's part."""
-    parts = np.empty(len(data.slices), dtype=object)
-    for name in _PARTS:
-        parts[getattr(data.split, name)] = name
-    return pd.Series(parts)
-
-
 def _carry_split(base: SliceDataModule, other: SliceDataModule) -> Split:
     """The split of `base`, for the same scans read another way.
 
     A slice goes where its file went or, since a series may now give other files, its subject.
     """
     old, new = base.slices.table, other.slices.table
-    places = parts_of(base).map(_PARTS.index)
+    places = base.parts().map(_PARTS.index)
     by_file = new["file"].map(places.groupby(old["file"]).max())
     by_subject = new["subject"].map(places.groupby(old["subject"]).max().drop("", errors="ignore"))
     carried = by_file.fillna(by_subject).fillna(_PARTS.index("dropped"))

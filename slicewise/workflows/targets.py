@@ -39,9 +39,14 @@ def check_table_target(target: Path, source: str | None, overwrite: bool) -> Non
     """Refuse a table of no known format, or one that replaces the source or, unasked, a file."""
     if target.suffix.lower() not in (".csv", ".parquet") or target.is_dir():
         raise SlicewiseError(f"--out must name a .csv or .parquet file, not {target}.")
+    check_replaceable(target, source, "source", overwrite)
+
+
+def check_replaceable(target: Path, given: str | Path | None, called: str, overwrite: bool) -> None:
+    """Refuse to replace the input `given` or, unless asked, any file."""
     if not target.exists():
         return
-    if source and Path(source).expanduser().exists() and target.samefile(Path(source).expanduser()):
-        raise SlicewiseError(f"{target} is the source. Choose another --out.")
+    if given and Path(given).expanduser().exists() and target.samefile(Path(given).expanduser()):
+        raise SlicewiseError(f"{target} is the {called}. Choose another --out.")
     if not overwrite:
         raise SlicewiseError(f"{target} exists. Choose another --out, or add --overwrite.")

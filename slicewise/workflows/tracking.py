@@ -19,6 +19,7 @@ from slicewise_core.data.cache import digest
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.metrics import OVERALL
+from slicewise_core.evaluation.outcomes import probability_columns
 
 logger = logging.getLogger(__name__)
 
@@ -189,7 +190,7 @@ class Tracker:
         self.log({f"test/{name}": metrics[name] for name in OVERALL})
         classes, table = metrics["classes"], scored.predictions
         truth = pd.Index(classes).get_indexer(table["label"])
-        probabilities = table[[f"p_{name}" for name in classes]].to_numpy()
+        probabilities = table[probability_columns(classes)].to_numpy()
         guess = probabilities.argmax(axis=1)
         charts: dict[str, Any] = {
             "confusion": wandb.plot.confusion_matrix(None, truth, guess, classes)

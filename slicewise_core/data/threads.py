@@ -13,10 +13,13 @@ Result = TypeVar("Result")
 _MOST_THREADS = 8
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def map_ahead(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
     """Like `map`, in threads, and only a few jobs ahead of whoever takes the results."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(cores or 1, _MOST_THREADS)
+    threads = min(usable_cores(), _MOST_THREADS)
     pending: deque[Future[Result]] = deque()
     pool = ThreadPoolExecutor(threads, "slicewise-read")
     try:
