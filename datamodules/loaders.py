@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Sampler, TensorDataset
 
-from slicewise_core import team
+from slicewise_core import distributed
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.features.network import Network
 
@@ -33,12 +33,14 @@ def shuffled_batches(rows: int, batch_size: int, seed: int, device: torch.device
     """This process's part of each batch of one epoch. Batches are even, so none is a lone row."""
     order = torch.randperm(rows, generator=torch.Generator().manual_seed(seed)).to(device)
     count = batch_count(rows, batch_size)
-    return [batch[team.rank() :: team.size()] for batch in order.tensor_split(count)]
+    return [
+        batch[distributed.rank() :: distributed.world_size()] for batch in order.tensor_split(count)
+    ]
 
 
 def batch_count(rows: int, batch_size: int) -> int:
     # Batch normalisation needs two rows in every process.
-    return max(min(math.ceil(rows / batch_size), rows // (2 * team.size())), 1)
+    return max(min(math.ceil(rows / batch_size), rows // (2 * distributed.world_size())), 1)
 
 
 class ShuffledBatches(Sampler[Tensor]):

@@ -13,17 +13,17 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from datamodules.loaders import FeatureBatch, feature_loader, pixel_loader
-from slicewise_core import team
-from slicewise_core.data.groups import Grouping, assign_groups
+from slicewise_core import distributed
 from slicewise_core.data.options import Columns, ReadOptions
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.data.source_options import SourceOptions
-from slicewise_core.data.splits import Split, folds, holdout
 from slicewise_core.devices import default_device
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.extraction import extract, identity
 from slicewise_core.specs import Configurable
+from slicewise_core.splitting.groups import Grouping, assign_groups
+from slicewise_core.splitting.splits import Split, folds, holdout
 
 _FEATURE_MATRICES_KEPT = 4
 
@@ -80,7 +80,7 @@ class SliceDataModule(Configurable, LightningDataModule):
 
     @cached_property
     def grouping(self) -> Grouping:
-        return team.share(lambda: assign_groups(self.slices, self.device))
+        return distributed.on_rank_zero(lambda: assign_groups(self.slices, self.device))
 
     @cached_property
     def class_names(self) -> list[str]:

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from rich import progress
 from rich.console import Console
 
-from slicewise_core import team
+from slicewise_core import distributed
 from slicewise_core.checkpoints import save_tensors
 
 
@@ -68,7 +68,7 @@ class ResumePoint(Checkpoint):
         stage, epoch = pl_module.schedule[trainer.current_epoch]
         if trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs:
             return  # The finished module is saved next.
-        overdue = team.share(lambda: time.monotonic() - self.saved_at > self.seconds)
+        overdue = distributed.on_rank_zero(lambda: time.monotonic() - self.saved_at > self.seconds)
         if overdue or epoch + 1 == pl_module.plan[stage]:
             trainer.save_checkpoint(self.path, weights_only=False)
             self.saved_at = time.monotonic()

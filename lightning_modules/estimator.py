@@ -11,7 +11,7 @@ from datamodules.loaders import FeatureBatch
 from lightning_modules.finetune import Tuning
 from lightning_modules.frozen import FeatureHead
 from lightning_modules.recipe import Recipe, Train
-from slicewise_core import team
+from slicewise_core import distributed
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.estimators.pipeline import fit_steps
 from slicewise_core.estimators.scores import class_logits
@@ -54,7 +54,7 @@ class EstimatorHead(FeatureHead):
         return None
 
     def training_step(self, batch: FeatureBatch) -> None:
-        self.pipeline, self._saved = team.share(lambda: self._fit(batch)), None
+        self.pipeline, self._saved = distributed.on_rank_zero(lambda: self._fit(batch)), None
 
     def _fit(self, batch: FeatureBatch) -> Any:
         labels, groups = batch.labels.cpu().numpy(), batch.groups.cpu().numpy()

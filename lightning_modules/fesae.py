@@ -13,7 +13,7 @@ from datamodules.loaders import FeatureBatch, epoch_seed, shuffled_batches
 from lightning_modules.finetune import Tuning
 from lightning_modules.frozen import FeatureHead
 from lightning_modules.recipe import Recipe
-from slicewise_core import team
+from slicewise_core import distributed
 from slicewise_core.estimators.pipeline import fit_estimator
 from slicewise_core.features.base import Extractor
 from slicewise_core.nn.autoencoder import Penalties, SparseAutoencoder
@@ -132,7 +132,7 @@ class FESAE(FeatureHead):
         self.scale.fit(batch.features)
         if self.selector is not None:
             table, labels, groups = (column.numpy() for column in batch)
-            kept = team.share(
+            kept = distributed.on_rank_zero(
                 lambda: fit_estimator(self.selector, table, labels, groups, self.seed).get_support()
             )
             self.selected.copy_(torch.from_numpy(kept))
@@ -207,7 +207,7 @@ class FESAE(FeatureHead):
     @torch.no_grad()
     def _choose_alpha(self, autoencoder: SparseAutoencoder, inputs: Tensor) -> None:
         activations = autoencoder.activate(inputs)
-        autoencoder.energy.alpha = team.share(
+        autoencoder.energy.alpha = distributed.on_rank_zero(
             lambda: dynamic_alpha(inputs, activations, autoencoder.decoder(activations))
         )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from datamodules import SliceDataModule
 from datamodules.loaders import epoch_seed
-from slicewise_core import team
+from slicewise_core import distributed
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.calibration import fit_temperature
 from slicewise_core.features.base import Extractor
@@ -146,7 +146,7 @@ class Recipe(Configurable, LightningModule):
 
     def on_train_epoch_start(self) -> None:
         # Each epoch's randomness stands alone, so that a resumed run repeats an unbroken one.
-        torch.manual_seed(epoch_seed(self.seed, self.current_epoch, team.rank()))
+        torch.manual_seed(epoch_seed(self.seed, self.current_epoch, distributed.rank()))
 
     def on_train_epoch_end(self) -> None:
         stage, epoch = self.schedule[self.current_epoch]

@@ -18,10 +18,10 @@ from PIL import Image, ImageOps
 from sklearn.metrics import pair_confusion_matrix
 from sklearn.neighbors import KNeighborsClassifier
 
-from slicewise_core.data.groups import Grouping, assign_groups, find_copies, fingerprints
 from slicewise_core.data.slices import SliceSet
-from slicewise_core.data.splits import folds
 from slicewise_core.devices import default_device
+from slicewise_core.splitting.groups import Grouping, assign_groups, find_copies, fingerprints
+from slicewise_core.splitting.splits import folds
 
 
 def as_jpeg(image: Image.Image, quality: int) -> Image.Image:

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 import slicewise
-from slicewise.workflows.config import Config, load_config
+from slicewise.runs.config import Config, load_config
 from slicewise_core.files import write_csv
 from slicewise_core.memory import reuse_freed_memory
 from slicewise_core.report.page import decimal, percent

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from slicewise_core.errors import SlicewiseError
 
 if TYPE_CHECKING:
+    from slicewise.runs.model import Model, load
     from slicewise.workflows.compare import compare
     from slicewise.workflows.crossval import crossval
     from slicewise.workflows.evaluate import evaluate, predict
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from slicewise.workflows.export import export
     from slicewise.workflows.features import features
     from slicewise.workflows.fit import fit
-    from slicewise.workflows.model import Model, load
     from slicewise.workflows.sweep import sweep
 
 __all__ = [
@@ -34,10 +34,11 @@ __all__ = [
     "sweep",
 ]
 
-_MODULES = {"Model": "model", "load": "model", "predict": "evaluate"}
+_MODULES = {"Model": "runs.model", "load": "runs.model", "predict": "workflows.evaluate"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'slicewise' has no attribute {name!r}")
-    return getattr(import_module(f"slicewise.workflows.{_MODULES.get(name, name)}"), name)
+    module = _MODULES.get(name, f"workflows.{name}")
+    return getattr(import_module(f"slicewise.{module}"), name)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from slicewise.workflows.config import shipped
+from slicewise.runs.config import shipped
 from slicewise_core.data.phantoms import write_phantoms
 
 ROOT = Path(__file__).parents[1]

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from bench.timing import Contest, Entrant, devices
-from slicewise.workflows.config import load_config
-from slicewise.workflows.job import Job
+from slicewise.runs.config import load_config
+from slicewise.runs.job import Job
 
 
 class PlainStage(LightningModule):

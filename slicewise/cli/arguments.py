@@ -6,7 +6,7 @@ from typing import Any
 from jsonargparse import ArgumentParser
 
 from slicewise.cli.main import COMMANDS
-from slicewise.workflows.config import Config, load_config, parse_value
+from slicewise.runs.config import Config, load_config, parse_value
 from slicewise_core.errors import SlicewiseError
 
 

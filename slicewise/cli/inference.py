@@ -9,7 +9,7 @@ import slicewise
 from slicewise.cli.arguments import add_checkpoint, add_out, new_parser
 from slicewise.cli.lightning import SlicewiseCLI
 from slicewise.cli.printing import print_run, print_table
-from slicewise_core import team
+from slicewise_core import distributed
 from slicewise_core.errors import SlicewiseError
 
 
@@ -49,7 +49,7 @@ def test(args: list[str]) -> None:
 def predict(args: list[str]) -> None:
     cli, arguments = _parse("predict", args, "A .csv or .parquet file.")
     table = slicewise.predict(**arguments)
-    if team.rank():
+    if distributed.rank():
         return
     print_table(("Prediction", "Slices"), table["prediction"].value_counts().items())
     if unfamiliar := table["unfamiliar"].eq(True).sum():

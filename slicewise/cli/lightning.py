@@ -12,9 +12,9 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from datamodules import SliceDataModule
 from lightning_modules import Recipe
 from slicewise.cli.arguments import parser_options, take_configs
-from slicewise.workflows.config import SECTIONS, Config, parse_value
-from slicewise.workflows.tracking import Tracking
-from slicewise.workflows.trainers import DEFAULTS
+from slicewise.runs.config import SECTIONS, Config, parse_value
+from slicewise.runs.tracking import Tracking
+from slicewise.runs.trainers import DEFAULTS
 
 # jsonargparse cannot reach into a list, nor into a class that has no type hints.
 _UNTYPED_SETTINGS = r"model\.(init_args\.)?(steps|members|selector|\w+_sizes|pretrain_epochs)\..+"

@@ -28,9 +28,9 @@ def with_interval(value: float, interval: Sequence[float] | None) -> str:
 
 
 def print_run(metrics: dict[str, Any], out: str | Path) -> None:
-    from slicewise_core import team
+    from slicewise_core import distributed
 
-    if team.rank():
+    if distributed.rank():
         return
     for note in metrics["notes"]:
         print(note)

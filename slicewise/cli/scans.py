@@ -7,8 +7,8 @@ from jsonargparse import ArgumentParser, Namespace
 
 import slicewise
 from slicewise.cli.arguments import add_checkpoint, add_out, new_parser, take_configs
-from slicewise.workflows.config import load_config
-from slicewise.workflows.targets import check_targets
+from slicewise.runs.config import load_config
+from slicewise.runs.targets import check_targets
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.data.source_options import SourceOptions
 from slicewise_core.devices import choose_device
@@ -62,7 +62,7 @@ def audit(args: list[str]) -> None:
 
 def segment(args: list[str]) -> None:
     from slicewise.workflows.segment import segment
-    from slicewise_core.features.segmentation import SoliditySegmenter
+    from slicewise_core.segmentation.solidity import SoliditySegmenter
 
     parser = _parser("segment", "The folder for the masks.")
     parser.add_class_arguments(SoliditySegmenter, "segmenter")

@@ -11,8 +11,8 @@ import slicewise
 from slicewise.cli.arguments import add_out
 from slicewise.cli.lightning import SlicewiseCLI
 from slicewise.cli.printing import print_run, print_table
-from slicewise.workflows.config import parse_value
-from slicewise.workflows.run_folder import default_folder
+from slicewise.runs.config import parse_value
+from slicewise.runs.run_folder import default_folder
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.report.page import decimal, percent
 from slicewise_core.report.sweep import show

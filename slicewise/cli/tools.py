@@ -2,7 +2,7 @@
 
 from slicewise.cli.arguments import add_out, new_parser
 from slicewise.cli.printing import print_run, print_table
-from slicewise.workflows.config import read_yaml, shipped, summary
+from slicewise.runs.config import read_yaml, shipped, summary
 
 
 def demo(args: list[str]) -> None:
@@ -10,8 +10,8 @@ def demo(args: list[str]) -> None:
     add_out(parser, "The run folder; by default a new one in runs/.", required=False)
     given = parser.parse_args(args)
 
+    from slicewise.runs.run_folder import default_folder
     from slicewise.workflows.demo import demo
-    from slicewise.workflows.run_folder import default_folder
 
     out = given.out or default_folder("demo")
     print_run(demo(out, overwrite=given.overwrite), out)

@@ -8,8 +8,8 @@ import slicewise
 from slicewise.cli.arguments import add_out, add_trust
 from slicewise.cli.lightning import SlicewiseCLI
 from slicewise.cli.printing import print_run, print_table, with_interval
-from slicewise.workflows.run_folder import default_folder
-from slicewise_core import team
+from slicewise.runs.run_folder import default_folder
+from slicewise_core import distributed
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.report.page import decimal, thousands
 
@@ -62,7 +62,7 @@ def compare(args: list[str]) -> int:
     config = cli.sections() | {"model": cli.given_model}
     board = slicewise.compare(cli.config.recipes, config=config, **folder)
     failed = board[board["error"] != ""]
-    if team.rank():
+    if distributed.rank():
         return 0
     print_table(
         ("Recipe", "Accuracy (95% interval)", "Balanced", "p", "Fit, s", "Slices/s"),

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from slicewise_core.data.groups import assign_groups
+from slicewise_core.audit.audit import full_audit, training_manifest
 from slicewise_core.data.slices import SliceSet
-from slicewise_core.evaluation.audit import full_audit, training_manifest
 from slicewise_core.files import write_csv, write_json, write_text
 from slicewise_core.report.audit import audit_page
+from slicewise_core.splitting.groups import assign_groups
 
 
 def audit(slices: SliceSet, out: Path, *, device: torch.device, seed: int = 0) -> dict[str, Any]:

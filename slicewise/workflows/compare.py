@@ -7,12 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from slicewise.workflows.config import ConfigSource, load_config, locate
+from slicewise.runs.config import ConfigSource, load_config, locate
+from slicewise.runs.job import Job
+from slicewise.runs.run_folder import RunFolder
+from slicewise.runs.tracking import Tracker
 from slicewise.workflows.crossval import run_folds
-from slicewise.workflows.job import Job
-from slicewise.workflows.run_folder import RunFolder
-from slicewise.workflows.tracking import Tracker
-from slicewise_core import team
+from slicewise_core import distributed
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.metrics import paired_test
 from slicewise_core.files import write_csv
@@ -76,7 +76,7 @@ def compare(
                     "%s failed: %s", name, error, exc_info=not isinstance(error, SlicewiseError)
                 )
                 rows.append({"recipe": name, "error": str(error) or type(error).__name__})
-        board = team.share(lambda: _write_board(rows, notes, top.path))
+        board = distributed.on_rank_zero(lambda: _write_board(rows, notes, top.path))
         tracker.log_table("leaderboard", board.drop(columns="error"))  # Errors can name files.
     return board
 

@@ -10,25 +10,25 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from slicewise.workflows.config import Config, ConfigSource, load_config
-from slicewise.workflows.fit import content_digest, read_metrics
-from slicewise.workflows.job import Job
-from slicewise.workflows.model import Model
-from slicewise.workflows.results import (
+from slicewise.runs.config import Config, ConfigSource, load_config
+from slicewise.runs.job import Job
+from slicewise.runs.model import Model
+from slicewise.runs.results import (
     HISTORY_COLUMNS,
     Scored,
     skipped_notes,
     split_table,
     write_results,
 )
-from slicewise.workflows.run_folder import RunFolder
-from slicewise.workflows.tracking import Tracker
-from slicewise_core import team
+from slicewise.runs.run_folder import RunFolder
+from slicewise.runs.tracking import Tracker
+from slicewise.workflows.fit import content_digest, read_metrics
+from slicewise_core import distributed
+from slicewise_core.audit.audit import short_audit
 from slicewise_core.checkpoints import load_tensors, save_tensors
-from slicewise_core.data.overlap import describe_crossing
-from slicewise_core.data.splits import Split
-from slicewise_core.evaluation.audit import short_audit
 from slicewise_core.files import write_csv
+from slicewise_core.splitting.overlap import describe_crossing
+from slicewise_core.splitting.splits import Split
 
 logger = logging.getLogger(__name__)
 
@@ -78,14 +78,14 @@ def run_folds(job: Job, folder: RunFolder, group: str | None = None) -> dict[str
     """Cross-validate a started job. With several processes, each takes folds of its own."""
     data, recipe = job.data, job.new_model()
     splits, record = data.fold_splits(), job.record(recipe)
-    if not team.share(lambda: folder.begin(record, content_digest(data))):
-        return team.share(lambda: read_metrics(folder.path))
+    if not distributed.on_rank_zero(lambda: folder.begin(record, content_digest(data))):
+        return distributed.on_rank_zero(lambda: read_metrics(folder.path))
     for extractor in recipe.frozen_extractors():
         extractor.load_initial_weights()
         data.features(extractor)
 
     with Tracker(job.tracking, record, folder.path, "crossval", group) as tracker:
-        mine = list(enumerate(splits))[team.rank() :: team.size()]
+        mine = list(enumerate(splits))[distributed.rank() :: distributed.world_size()]
 
         def run_mine() -> dict[str, Fold]:
             return {
@@ -93,9 +93,13 @@ def run_folds(job: Job, folder: RunFolder, group: str | None = None) -> dict[str
                 for n, name in mine
             }
 
-        finished = {name: fold for part in team.gather(run_mine) for name, fold in part.items()}
+        finished = {
+            name: fold for part in distributed.gather(run_mine) for name, fold in part.items()
+        }
         folds = {name: finished[name] for name in splits}
-        return team.share(lambda: _finish(job, record, splits, folds, folder, tracker))
+        return distributed.on_rank_zero(
+            lambda: _finish(job, record, splits, folds, folder, tracker)
+        )
 
 
 def _run_fold(

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from slicewise.runs.run_folder import RunFolder
 from slicewise.workflows.evaluate import predict
 from slicewise.workflows.fit import fit
-from slicewise.workflows.run_folder import RunFolder
 from slicewise_core.data.phantoms import write_phantoms
 from slicewise_core.errors import SlicewiseError
 

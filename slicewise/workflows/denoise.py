@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from slicewise.workflows.targets import check_targets
+from slicewise.runs.targets import check_targets
 from slicewise_core.data.options import View
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError

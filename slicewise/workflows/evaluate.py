@@ -8,19 +8,19 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from slicewise.workflows.config import Config, ConfigSource, load_config
-from slicewise.workflows.job import Job
-from slicewise.workflows.model import Model, load
-from slicewise.workflows.overlap import was_seen
-from slicewise.workflows.results import HISTORY_COLUMNS, Scored, skipped_notes, write_results
-from slicewise.workflows.run_folder import RunFolder
-from slicewise.workflows.targets import check_table_target
-from slicewise.workflows.tracking import Tracker
-from slicewise_core import team
+from slicewise.runs.config import Config, ConfigSource, load_config
+from slicewise.runs.job import Job
+from slicewise.runs.model import Model, load
+from slicewise.runs.overlap import was_seen
+from slicewise.runs.results import HISTORY_COLUMNS, Scored, skipped_notes, write_results
+from slicewise.runs.run_folder import RunFolder
+from slicewise.runs.targets import check_table_target
+from slicewise.runs.tracking import Tracker
+from slicewise_core import distributed
+from slicewise_core.audit.audit import short_audit
 from slicewise_core.errors import SlicewiseError
-from slicewise_core.evaluation.audit import short_audit
 from slicewise_core.evaluation.subjects import pool_subjects
-from slicewise_core.features.head_start import HeadStart
+from slicewise_core.features.prefetch import Prefetch
 from slicewise_core.files import write_table
 
 
@@ -92,7 +92,7 @@ def evaluate(
             tracker.log_results(metrics, scored, slices)
         return metrics
 
-    return team.share(finish)
+    return distributed.on_rank_zero(finish)
 
 
 def _overlap_notes(seen: np.ndarray, related: np.ndarray) -> list[str]:
@@ -129,7 +129,7 @@ def predict(
             check_table_target(file, job.data.source, overwrite)
     # With several processes, each extracts its own share afterwards.
     early = model.recipe.extractors if job.trainers.processes == 1 else ()
-    with HeadStart(early, job.device) as listener:
+    with Prefetch(early, job.device) as listener:
         slices = replace(job.data.source_options, skip_bad=True).open(False, listener)
     job.trainers.launch()
     table = model.predict_slices(slices)
@@ -138,9 +138,11 @@ def predict(
         table["subject"] = subjects
     if subjects[subjects != ""].duplicated().any():
         filled = table[~slices.table["blank"]]  # A volume's empty ends would outvote its middle.
-        team.share(lambda: write_table(per_subject, pool_subjects(filled, model.classes)))
+        distributed.on_rank_zero(
+            lambda: write_table(per_subject, pool_subjects(filled, model.classes))
+        )
     if slices.failures:
         bad = pd.DataFrame(slices.failures, columns=["path", "error"]).assign(slice=0)
         table = pd.concat([table, bad], ignore_index=True)
-    team.share(lambda: write_table(target, table))
+    distributed.on_rank_zero(lambda: write_table(target, table))
     return table

@@ -11,19 +11,19 @@ import pandas as pd
 from torch import Tensor, nn
 
 from lightning_modules import EstimatorHead
-from slicewise.workflows.config import ConfigSource, load_config
+from slicewise.runs.config import ConfigSource, load_config
+from slicewise.runs.model import Model
+from slicewise.runs.results import skipped_notes
+from slicewise.runs.targets import check_table_target, check_targets
 from slicewise.workflows.evaluate import open_checkpoint
-from slicewise.workflows.model import Model
-from slicewise.workflows.results import skipped_notes
 from slicewise.workflows.segment import mask_names
-from slicewise.workflows.targets import check_table_target, check_targets
 from slicewise_core.data.options import View
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError
-from slicewise_core.evaluation.gradcam import find_layer, grad_cam
-from slicewise_core.evaluation.importance import rank_features
-from slicewise_core.evaluation.occlusion import occlusion
 from slicewise_core.evaluation.outcomes import probability_columns
+from slicewise_core.explain.gradcam import find_layer, grad_cam
+from slicewise_core.explain.importance import rank_features
+from slicewise_core.explain.occlusion import occlusion
 from slicewise_core.features.network import Network
 from slicewise_core.files import atomic_path, write_csv, write_text
 from slicewise_core.progress import progress_bar

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_modules import EstimatorHead, Recipe, Stack
-from slicewise.workflows.model import load
-from slicewise.workflows.targets import check_replaceable
-from slicewise_core.data.intensity import resize, to_uint8
+from slicewise.runs.model import load
+from slicewise.runs.targets import check_replaceable
 from slicewise_core.data.options import STANDARD_SIZE
 from slicewise_core.data.phantoms import CLASSES, draw_subject
+from slicewise_core.data.readers.intensity import resize, to_uint8
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.network import Network
 from slicewise_core.files import atomic_path

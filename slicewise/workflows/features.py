@@ -8,15 +8,15 @@ from typing import Any
 import pandas as pd
 import torch
 
-from slicewise.workflows.config import Config, ConfigSource, load_config
-from slicewise.workflows.targets import check_table_target
+from slicewise.runs.config import Config, ConfigSource, load_config
+from slicewise.runs.targets import check_table_target
 from slicewise_core.checkpoints import cautious_resolver, read_checkpoint
 from slicewise_core.data.source_options import SourceOptions
 from slicewise_core.devices import choose_device
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.extraction import extract
-from slicewise_core.features.head_start import HeadStart
+from slicewise_core.features.prefetch import Prefetch
 from slicewise_core.files import write_table
 from slicewise_core.specs import Spec, build
 
@@ -48,7 +48,7 @@ def features(
     options, place = SourceOptions.from_section(merged["data"]), choose_device(device)
     if out:
         check_table_target(Path(out).expanduser(), options.source, overwrite)
-    with HeadStart(list(extractors.values()), place) as listener:
+    with Prefetch(list(extractors.values()), place) as listener:
         slices = options.open(False, listener)
     blocks = [
         pd.DataFrame(

@@ -10,24 +10,24 @@ import torch
 
 from datamodules import SliceDataModule
 from lightning_modules import Recipe
-from slicewise.workflows.config import ConfigSource, load_config
-from slicewise.workflows.job import Job
-from slicewise.workflows.model import Model, load
-from slicewise.workflows.overlap import remember, was_seen
-from slicewise.workflows.results import (
+from slicewise.runs.config import ConfigSource, load_config
+from slicewise.runs.job import Job
+from slicewise.runs.model import Model, load
+from slicewise.runs.overlap import remember, was_seen
+from slicewise.runs.results import (
     HISTORY_COLUMNS,
     Scored,
     skipped_notes,
     split_table,
     write_results,
 )
-from slicewise.workflows.run_folder import RunFolder
-from slicewise.workflows.tracking import Tracker
-from slicewise_core import team
+from slicewise.runs.run_folder import RunFolder
+from slicewise.runs.tracking import Tracker
+from slicewise_core import distributed
+from slicewise_core.audit.audit import short_audit
 from slicewise_core.data.cache import digest
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.estimators.validation import balanced_accuracy
-from slicewise_core.evaluation.audit import short_audit
 from slicewise_core.files import write_csv
 
 
@@ -62,8 +62,8 @@ def fit(
     folder = RunFolder(out, overwrite, resume, inputs=(data.source, init_from))
     job.start(folder)
     split, record = data.split, job.record(recipe)
-    if not team.share(lambda: folder.begin(record, content_digest(data))):
-        return team.share(lambda: read_metrics(folder.path))
+    if not distributed.on_rank_zero(lambda: folder.begin(record, content_digest(data))):
+        return distributed.on_rank_zero(lambda: read_metrics(folder.path))
 
     with Tracker(job.tracking, record, folder.path, "fit") as tracker:
         recipe.learn(data, job.trainers.training(folder.progress, tracker.loggers))
@@ -104,7 +104,7 @@ def fit(
             tracker.log_checkpoint(folder.path / "model.ckpt")
             return metrics | details
 
-        return team.share(finish)
+        return distributed.on_rank_zero(finish)
 
 
 def content_digest(data: SliceDataModule) -> str:

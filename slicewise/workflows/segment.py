@@ -12,13 +12,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from slicewise.workflows.targets import check_targets
+from slicewise.runs.targets import check_targets
 from slicewise_core.data.options import View
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.data.threads import map_ahead
-from slicewise_core.features.segmentation import SoliditySegmenter, dice
 from slicewise_core.files import atomic_path, write_csv
 from slicewise_core.ops.morphology import erode
+from slicewise_core.segmentation.solidity import SoliditySegmenter, dice
 
 OVERLAYS = "overlays"
 TABLE = "segmentation.csv"

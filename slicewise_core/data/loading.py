@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from slicewise_core.data.cache import Cache
-from slicewise_core.data.intensity import resize, to_raw
 from slicewise_core.data.options import STANDARD_SIZE, View
+from slicewise_core.data.readers.intensity import resize, to_raw
 from slicewise_core.data.scans import ArrayScan, Decoded, FileScan
 from slicewise_core.data.threads import map_ahead
 

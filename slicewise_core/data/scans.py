@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from slicewise_core.data.cache import digest
-from slicewise_core.data.formats import format_of
-from slicewise_core.data.geometry import Volume
-from slicewise_core.data.images import read_image
-from slicewise_core.data.intensity import to_uint8
-from slicewise_core.data.limits import check_bytes
 from slicewise_core.data.options import Channel, Plane, ReadOptions
+from slicewise_core.data.readers.formats import format_of
+from slicewise_core.data.readers.geometry import Volume
+from slicewise_core.data.readers.images import read_image
+from slicewise_core.data.readers.intensity import to_uint8
+from slicewise_core.data.readers.limits import check_bytes
 from slicewise_core.errors import SlicewiseError
 
 # Raise it when the same file would give other pixels, so that cached ones are not used.
@@ -162,15 +162,15 @@ def _read(file: File, loaded: Mapping[str, bytes], channel: Channel) -> Volume:
     with blaming(file.path):
         match format_of(data):
             case "dicom":
-                from slicewise_core.data.dicom import read_dicom
+                from slicewise_core.data.readers.dicom import read_dicom
 
                 return read_dicom(data, channel)
             case "nifti":
-                from slicewise_core.data.nifti import read_nifti
+                from slicewise_core.data.readers.nifti import read_nifti
 
                 return read_nifti(data, channel)
             case "nrrd":
-                from slicewise_core.data.nrrds import read_nrrd
+                from slicewise_core.data.readers.nrrds import read_nrrd
 
                 return read_nrrd(data, channel)
             case _:

@@ -11,15 +11,15 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from slicewise_core.data.cache import Cache, digest
-from slicewise_core.data.geometry import select_slices
-from slicewise_core.data.intensity import to_grey
-from slicewise_core.data.listing import Entry, SplitOrigin
+from slicewise_core.data.indexing import Listener, Summary
 from slicewise_core.data.loading import Loader, Scan, Slice
 from slicewise_core.data.options import STANDARD_SIZE, Channel, Columns, Plane, ReadOptions, View
+from slicewise_core.data.readers.geometry import select_slices
+from slicewise_core.data.readers.intensity import to_grey
 from slicewise_core.data.scans import READER_VERSION, ArrayScan
-from slicewise_core.data.sources import list_source
-from slicewise_core.data.subjects import assign_subjects, compile_pattern
-from slicewise_core.data.survey import Listener, Summary
+from slicewise_core.data.sources.listing import Entry, SplitOrigin
+from slicewise_core.data.sources.source import list_source
+from slicewise_core.data.sources.subjects import assign_subjects, compile_pattern
 from slicewise_core.data.tables import BadFile, slice_row, tabulate
 from slicewise_core.errors import SlicewiseError
 
@@ -54,6 +54,7 @@ class SliceSet:
         split_origin: Where the `split` column came from.
         failures: The files that were skipped.
         cache: The disk cache; `None` for arrays, which leave nothing on disk.
+        tables: The manifests and other tables that were read.
     """
 
     table: pd.DataFrame = field(repr=False)
@@ -62,6 +63,7 @@ class SliceSet:
     split_origin: SplitOrigin = "none"
     failures: list[BadFile] = field(default_factory=list)
     cache: Cache | None = None
+    tables: tuple[Path, ...] = ()
     _loaders: dict[View, Loader] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -83,9 +85,9 @@ class SliceSet:
         """
         _check_options(options)
         pattern = compile_pattern(subject_pattern)
-        entries, split_origin = list_source(source, columns, labelled)
+        listing = list_source(source, columns, labelled)
         cache = Cache()
-        table, scans, failures = tabulate(entries, options, cache, labelled, listener)
+        table, scans, failures = tabulate(listing.entries, options, cache, labelled, listener)
         if failures:
             files = "1 file" if len(failures) == 1 else f"{len(failures):,} files"
             named = "".join(f"\n  {path}: {reason}" for path, reason in failures)
@@ -99,7 +101,7 @@ class SliceSet:
             logger.warning("Skipping %s:%s", files, named)
         table["subject"] = assign_subjects(table, pattern)
         table = table.drop(columns=["patient", "volume"])
-        return cls(table, scans, options, split_origin, failures, cache)
+        return cls(table, scans, options, listing.split_origin, failures, cache, listing.tables)
 
     @classmethod
     def from_arrays(
@@ -126,6 +128,10 @@ class SliceSet:
 
     def __len__(self) -> int:
         return len(self.table)
+
+    def files_read(self) -> set[Path]:
+        """Every scan, mask and table behind these slices."""
+        return {*map(Path, {*self.table["file"], *self.table["mask"]} - {""}), *self.tables}
 
     def subset(self, rows: ArrayLike) -> Self:
         """The slices at these positions, in this order."""

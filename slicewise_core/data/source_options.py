@@ -3,9 +3,9 @@
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from slicewise_core.data.indexing import Listener
 from slicewise_core.data.options import Columns, ReadOptions
 from slicewise_core.data.slices import SliceSet
-from slicewise_core.data.survey import Listener
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.specs import construct
 

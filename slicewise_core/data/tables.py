@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from slicewise_core.data.cache import Cache
-from slicewise_core.data.geometry import select_slices
-from slicewise_core.data.listing import Entry
+from slicewise_core.data.indexing import Found, Indexer, Listener, Summary
 from slicewise_core.data.options import ReadOptions
+from slicewise_core.data.readers.geometry import select_slices
+from slicewise_core.data.readers.series import Pair
 from slicewise_core.data.scans import FileScan, UnreadableFile, row_key
-from slicewise_core.data.series import Pair
-from slicewise_core.data.survey import Found, Listener, Summary, Survey
+from slicewise_core.data.sources.listing import Entry
 from slicewise_core.errors import SlicewiseError
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ def tabulate(
             return [number for number in numbers if number is not None and number < count]
         return select_slices(options.slices if count > 1 else "all", count)
 
-    results = Survey(options, cache, wanted, listener).run(list(cells))
+    results = Indexer(options, cache, wanted, listener).run(list(cells))
     rows = _Rows(options.slices, trim)
     failures = []
     for entry in entries:

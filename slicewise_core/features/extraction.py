@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slicewise_core import team
+from slicewise_core import distributed
 from slicewise_core.data.cache import digest
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.devices import pixels_per_batch
@@ -42,8 +42,8 @@ def extract(extractor: Extractor, slices: SliceSet, device: torch.device) -> Ten
 
     Cached rows are not computed again, and the processes of a run share the rest.
     """
-    rows = np.array_split(np.arange(len(slices)), team.size())[team.rank()]
-    shards = team.gather(lambda: _extract(extractor, slices.subset(rows), device))
+    rows = np.array_split(np.arange(len(slices)), distributed.world_size())[distributed.rank()]
+    shards = distributed.gather(lambda: _extract(extractor, slices.subset(rows), device))
     return torch.from_numpy(np.concatenate(shards) if len(shards) > 1 else shards[0])
 
 

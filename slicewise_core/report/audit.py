@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from slicewise_core.data.groups import Grouping
+from slicewise_core.audit.probes import is_inflated, is_shortcut
 from slicewise_core.data.slices import SliceSet
-from slicewise_core.evaluation.probes import is_inflated, is_shortcut
 from slicewise_core.report.page import render, thumbnail_uri
+from slicewise_core.splitting.groups import Grouping
 
 _EXAMPLES = 6
 _STRIP = 8

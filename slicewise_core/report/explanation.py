@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib import colormaps
 from PIL import Image, ImageOps
 
-from slicewise_core.evaluation.importance import CORRELATED
+from slicewise_core.explain.importance import CORRELATED
 from slicewise_core.report.page import data_uri, render
 
 MOST_PICTURES = 240

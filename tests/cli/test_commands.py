@@ -13,7 +13,7 @@ from sklearn import metrics as oracle
 
 import slicewise
 from slicewise.cli.main import COMMANDS
-from slicewise.workflows.config import load_config
+from slicewise.runs.config import load_config
 from slicewise_core.data.phantoms import CLASSES, write_phantoms
 
 QUICK = ("--config", "fesae", "--trainer.max_epochs", 1, "--model.hidden_sizes", "[16,8,8]")

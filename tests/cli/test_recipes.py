@@ -10,7 +10,7 @@ import pytest
 
 import slicewise
 from slicewise.cli.main import main
-from slicewise.workflows.config import load_config, read_yaml, shipped, to_yaml
+from slicewise.runs.config import load_config, read_yaml, shipped, to_yaml
 from slicewise_core.data.phantoms import write_phantoms
 from slicewise_core.data.slices import SliceSet
 

@@ -8,8 +8,8 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 from datamodules import SliceDataModule
 from lightning_modules import FESAE
-from slicewise.workflows.config import load_config
-from slicewise.workflows.job import Job
+from slicewise.runs.config import load_config
+from slicewise.runs.job import Job
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.fesae import FESAEFeatures
 from slicewise_core.specs import describe

@@ -9,11 +9,11 @@ from PIL import Image, ImageOps
 from scipy.ndimage import gaussian_filter
 
 from slicewise.workflows.audit import audit
-from slicewise_core.data.groups import assign_groups
+from slicewise_core.audit import probes
+from slicewise_core.audit.audit import short_audit
 from slicewise_core.data.slices import SliceSet
-from slicewise_core.data.splits import holdout
-from slicewise_core.evaluation import probes
-from slicewise_core.evaluation.audit import short_audit
+from slicewise_core.splitting.groups import assign_groups
+from slicewise_core.splitting.splits import holdout
 
 CPU = torch.device("cpu")
 

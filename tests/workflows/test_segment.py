@@ -8,7 +8,7 @@ from slicewise.workflows.segment import mask_names, segment
 from slicewise_core.data.phantoms import draw_subject
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError
-from slicewise_core.features.segmentation import SoliditySegmenter
+from slicewise_core.segmentation.solidity import SoliditySegmenter
 
 
 def write_scan(path, size=64):

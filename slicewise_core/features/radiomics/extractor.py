@@ -15,11 +15,11 @@ from slicewise_core.features.radiomics import names
 from slicewise_core.features.radiomics.images import Filter, apply_filter, band_names, wavelet_bands
 from slicewise_core.features.radiomics.region import intensity_features, shape_features
 from slicewise_core.features.radiomics.texture import texture_features
-from slicewise_core.features.segmentation import SoliditySegmenter
 from slicewise_core.ops.checks import check_batch
 from slicewise_core.ops.denoise import DENOISERS, DenoiserName
 from slicewise_core.ops.outline import extents
 from slicewise_core.ops.stationary import filter_reach
+from slicewise_core.segmentation.solidity import SoliditySegmenter
 
 MAX_GREY_LEVELS = 1024
 MAX_WAVELET_LEVELS = 8

@@ -6,7 +6,7 @@ from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.extraction import extract
-from slicewise_core.features.head_start import HeadStart
+from slicewise_core.features.prefetch import Prefetch
 
 CPU = torch.device("cpu")
 
@@ -55,7 +55,7 @@ def test_a_damaged_cache_gives_the_same_features(slices):
 
 def test_a_head_start_extracts_while_files_are_decoded(phantoms, empty_cache):
     extractor = Brightness()
-    with HeadStart([extractor], CPU) as listener:
+    with Prefetch([extractor], CPU) as listener:
         slices = SliceSet.open(phantoms, listener=listener)
     assert extractor.rows == len(slices)
     features = extract(extractor, slices, CPU)
@@ -65,7 +65,7 @@ def test_a_head_start_extracts_while_files_are_decoded(phantoms, empty_cache):
 
 def test_a_head_start_hides_no_fault(phantoms, empty_cache):
     extractor = Brightness(offset=float("nan"))
-    with HeadStart([extractor], CPU) as listener:
+    with Prefetch([extractor], CPU) as listener:
         slices = SliceSet.open(phantoms, listener=listener)
     with pytest.raises(SlicewiseError, match="not finite"):
         extract(extractor, slices, CPU)

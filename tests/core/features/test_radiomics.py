@@ -8,8 +8,8 @@ import torch
 from slicewise_core.data.phantoms import draw_subject
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.radiomics import Radiomics, extractor
-from slicewise_core.features.segmentation import SoliditySegmenter
 from slicewise_core.ops.denoise import DENOISERS
+from slicewise_core.segmentation.solidity import SoliditySegmenter
 from slicewise_core.specs import build, describe
 
 REFERENCE = json.loads(Path(__file__).with_name("pyradiomics_values.json").read_text())

@@ -1,0 +1,1 @@
+"""What commands share: config, trainer, run folder, results and tracking."""

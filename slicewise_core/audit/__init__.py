@@ -1,0 +1,1 @@
+"""Leaks and shortcuts in a data set."""

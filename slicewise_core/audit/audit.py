@@ -1,0 +1,146 @@
+"""Auditing a labelled set for what would inflate a score."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from slicewise_core.audit.findings import findings, verdict
+from slicewise_core.audit.offenders import (
+    copy_clusters,
+    describe_row,
+    held_out_parts,
+    leaking_pairs,
+    odd_images,
+)
+from slicewise_core.audit.probes import Probes
+from slicewise_core.data.slices import SliceSet
+from slicewise_core.splitting.groups import Grouping
+from slicewise_core.splitting.overlap import shares_value
+
+_LEAK_KINDS = ("identical", "near_copy", "subject", "inferred")
+
+
+def short_audit(slices: SliceSet, grouping: Grouping) -> dict[str, Any]:
+    """The counts and the header shortcut, with `findings` in words: the form for a run's report."""
+    audit, _ = _count(slices, grouping)
+    audit["scores"] = {"headers": Probes(slices, grouping, seed=0).headers()}
+    return {"findings": findings(audit), **audit}
+
+
+def full_audit(
+    slices: SliceSet, grouping: Grouping, *, device: torch.device, seed: int
+) -> dict[str, Any]:
+    """The short form plus a `verdict`, all the quick scores, and every offending slice."""
+    audit, offenders = _count(slices, grouping)
+    probes = Probes(slices, grouping, seed)
+    audit["scores"] = {
+        "headers": probes.headers(),
+        "outline": probes.outline(device),
+        "random_split": probes.thumbnails(grouped=False),
+        "grouped_split": probes.thumbnails(grouped=True),
+    }
+    status, sentence = verdict(audit)
+
+    def describe(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {name: describe(rows) for name, rows in item.items()}
+        if isinstance(item, list):
+            return [describe(rows) for rows in item]
+        return describe_row(slices.table, item)
+
+    return {
+        "verdict": sentence,
+        "status": status,
+        "findings": findings(audit),
+        **audit,
+        "offenders": describe(offenders),
+    }
+
+
+def training_manifest(slices: SliceSet, grouping: Grouping) -> pd.DataFrame:
+    """List every slice with its group, in a form that trains without a leak."""
+    table = slices.table
+    manifest = pd.DataFrame({"path": table["file"], "label": table["label"]})
+    manifest["group"] = grouping.groups
+    if table["is_volume"].any():
+        manifest["slice"] = table["slice"]
+    if table["mask"].ne("").any():
+        manifest["mask"] = table["mask"]
+    if (split := _sealed_split(table, grouping.groups)) is not None:
+        manifest["split"] = split
+    return manifest
+
+
+def _sealed_split(table: pd.DataFrame, groups: np.ndarray) -> np.ndarray | None:
+    """Blank the split of the slices that leak, which makes training drop them.
+
+    Returns `None` if there is no test part, or if that would cost a class half its training part.
+    """
+    split = table["split"].to_numpy(dtype=object, copy=True)
+    if not (split == "test").any():
+        return None
+    was_training = pd.Series(split == "train")
+    for part, held_out in (("val", ["test"]), ("train", ["test", "val"])):
+        rows = np.flatnonzero(split == part)
+        split[rows[shares_value(groups, rows, np.flatnonzero(np.isin(split, held_out)))]] = ""
+    before, after = (
+        training.groupby(table["label"]).sum()
+        for training in (was_training, pd.Series(split == "train"))
+    )
+    return split if (after > before / 2).all() else None
+
+
+def _count(slices: SliceSet, grouping: Grouping) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the counts, and the rows behind them."""
+    table = slices.table.assign(group=grouping.groups, image=grouping.copies)
+    classes = {
+        label: {
+            "slices": len(rows),
+            "distinct": rows["image"].nunique(),
+            "groups": rows["group"].nunique(),
+            "split": {part: int(n) for part, n in rows["split"].value_counts().items() if part},
+        }
+        for label, rows in table.groupby("label")
+    }
+    clusters = copy_clusters(slices, grouping)
+    conflicts = clusters[clusters["labels"] > 1]
+    odd = odd_images(slices, grouping)
+
+    overlap, leaks = {}, {}
+    for column, parts in held_out_parts(slices).items():
+        pairs = [pair for part in parts for pair in leaking_pairs(slices, grouping, *part)]
+        kinds = Counter(kind for kind, _, _ in pairs)
+        overlap[column] = {
+            "test_slices": sum(len(test) for test, _ in parts),
+            "leaking": len(pairs),
+            **{kind: kinds[kind] for kind in _LEAK_KINDS},
+        }
+        leaks[column] = {
+            kind: [{"test": test, "train": seen} for found, test, seen in pairs if found == kind]
+            for kind in _LEAK_KINDS
+        }
+
+    counts = {
+        "slices": len(slices),
+        "classes": classes,
+        "groups": grouping.summary,
+        "copies": {
+            "distinct": grouping.summary["distinct_images"],
+            "identical": int((clusters["size"] - clusters["versions"]).sum()),
+            "near": int((clusters["versions"] - 1).sum()),
+            "conflicting_images": len(conflicts),
+        },
+        "overlap": overlap,
+        "odd": {reason: len(rows) for reason, rows in odd.items()},
+        "skipped_files": [failure._asdict() for failure in slices.failures],
+    }
+    offenders = {
+        "overlap": leaks,
+        "conflicts": conflicts["rows"].tolist(),
+        "copies": clusters["rows"].tolist(),
+        "odd": odd,
+    }
+    return counts, offenders

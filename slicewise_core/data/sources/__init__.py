@@ -1,0 +1,1 @@
+"""What lies where: folders, manifests and other layouts."""

@@ -1,0 +1,1 @@
+"""Copies, inferred patients and splits."""
