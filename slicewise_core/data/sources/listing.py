@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -28,6 +28,10 @@ class Entry:
     Attributes:
         study: The subject's visit; "" is the subject's only one.
         sequence: What kind of scan this is, such as `t1` or `flair`.
+        channels: The sequence of each channel, where a 4D file holds several.
+        hint: Evidence that entries are one person's, such as a token of their paths. Entries
+            with equal hints belong on one side of a split. It is never a known ID.
+        covariates: The other columns of the manifest or clinical table, as text.
         slice: The manifest's `slice` cell.
         from_folder: Whether the manifest named the file's folder, not the file.
         problem: Why the file cannot be used, if that is clear from its name.
@@ -45,6 +49,9 @@ class Entry:
     slice: str = ""
     from_folder: bool = False
     problem: str = ""
+    channels: tuple[str, ...] = ()
+    hint: str = ""
+    covariates: dict[str, str] = field(default_factory=dict)
 
 
 class Listing(NamedTuple):
