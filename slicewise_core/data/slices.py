@@ -120,7 +120,7 @@ class SliceSet:
             is_volume = len(values) > 1
             entry = Entry(str(number), file="", subject=str(number) if is_volume else "")
             for index in select_slices(options.slices if is_volume else "all", len(values)):
-                rows.append(slice_row(entry, key, summary, index))
+                rows.append(slice_row(entry, key, summary, index) | {"scan": entry.subject})
                 scans.append(scan)
         if not rows:
             raise SlicewiseError("There are no slices: give at least one array.")

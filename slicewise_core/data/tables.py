@@ -44,6 +44,7 @@ def slice_row(entry: Entry, scan_key: str, summary: Summary, index: int) -> dict
         "slice": index,
         "label": entry.label,
         "subject": entry.subject,
+        "scan": "",
         "mask": entry.mask,
         "split": entry.split,
         "fold": entry.fold,
@@ -121,6 +122,7 @@ class _Rows:
             "file_bytes": scan.files[found.position].size,
             "patient": found.patient,
             "volume": first.path if is_volume else "",
+            "scan": first.path if is_volume else "",
         }
         if summary.recut and len(scan.files) > 1:
             if entry.label != first.label and not entry.slice:
