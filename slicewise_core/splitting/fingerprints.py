@@ -21,10 +21,12 @@ _FLIPS = ((), (1,), (2,), (1, 2))
 def fingerprints(slices: SliceSet, device: torch.device) -> np.ndarray:
     """Return each slice's 32 × 32 thumbnail, as (N, 1024) uint8."""
     prints = np.empty((len(slices), SIDE * SIDE), dtype=np.uint8)
-    for batch in slices.batches():  # the size that models read, so nothing is decoded for this
-        pixels = torch.tensor(batch.pixels, device=device).float()
+    for start in range(0, len(slices), _ROWS_PER_BLOCK):
+        rows = np.arange(start, min(start + _ROWS_PER_BLOCK, len(slices)))
+        # This is the size that models read, so nothing is decoded just for this.
+        pixels = torch.tensor(slices.pixels(rows)[:, :1], device=device).float()
         small = functional.avg_pool2d(pixels, STANDARD_SIZE // SIDE)
-        prints[batch.rows] = small.round().flatten(1).to(torch.uint8).cpu().numpy()
+        prints[rows] = small.round().flatten(1).to(torch.uint8).cpu().numpy()
     return prints
 
 

@@ -25,25 +25,30 @@ class Grouping:
         copies: (N,) integers, equal for the copies and near-copies of one image.
         fingerprints: (N, 1024) uint8 thumbnails.
         summary: Counts, JSON-able.
+        blocks: (N,) names of what splits keep whole: one or more groups.
     """
 
     groups: np.ndarray
     copies: np.ndarray
     fingerprints: np.ndarray
     summary: dict[str, Any]
+    blocks: np.ndarray
 
 
 def assign_groups(slices: SliceSet, device: torch.device) -> Grouping:
     """Group the slices by patient. Labels, file names and the order of rows play no part."""
     subjects = slices.table["subject"].to_numpy(dtype=object)
     hashes = slices.table["pixel_hash"].to_numpy(dtype=object)
+    ties = slices.table.reindex(columns=["scan", "hint"], fill_value="").to_numpy(dtype=object)
     prints = fingerprints(slices, device)
     blank, known = is_blank(prints), subjects != ""
 
     # From here on the rows are sorted by content, which is what breaks every tie.
     order = np.lexsort((subjects.astype(str), hashes.astype(str)))
     restore = np.argsort(order)
-    copies, groups, refused = _link(prints[order], hashes[order], subjects[order], device)
+    copies, groups, refused = _link(
+        prints[order], hashes[order], subjects[order], ties[order], device
+    )
     names = _name_groups(groups, hashes[order], subjects[order])[restore]
     copies = copies[restore]
 
@@ -62,11 +67,15 @@ def assign_groups(slices: SliceSet, device: torch.device) -> Grouping:
         "blank_slices": int(blank.sum()),
         "links_refused_for_size": refused,
     }
-    return Grouping(names, copies, prints, summary)
+    return Grouping(names, copies, prints, summary, names)
 
 
 def _link(
-    prints: np.ndarray, hashes: np.ndarray, subjects: np.ndarray, device: torch.device
+    prints: np.ndarray,
+    hashes: np.ndarray,
+    subjects: np.ndarray,
+    ties: np.ndarray,
+    device: torch.device,
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """Return each row's copy cluster, its group, and how many links were refused for size."""
     blank, known = is_blank(prints), subjects != ""
@@ -85,7 +94,9 @@ def _link(
     copies = sets.roots()
     sets.join(pairs[~twins.is_copy], limit=max(limit, CROWD))
     named = np.flatnonzero(known)
-    sets.join(np.stack([named, named[_first_equal(subjects[named])]], axis=1))
+    for column in (subjects, *ties.T):
+        rows = np.flatnonzero(column != "")
+        sets.join(np.stack([rows, rows[_first_equal(column[rows])]], axis=1))
     if (~known & ~blank).any():
         images = np.unique(copies[~blank])  # one of each, so that copies take no neighbour's place
         sets.join(images[find_neighbours(prints[images], device)], limit=limit, apart=named)

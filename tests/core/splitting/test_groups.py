@@ -77,6 +77,17 @@ def test_a_missing_slice_does_not_cut_a_patient():
     assert adjusted_rand_score(truth[kept], group([images[row] for row in kept]).groups) == 1
 
 
+def test_a_scan_and_a_hint_stay_whole_and_are_no_ids():
+    slices = SliceSet.from_arrays(cohort(6, 1)[0])
+    slices.table["subject"] = ["", "", "", "", "007", "7"]
+    slices.table["scan"] = ["a", "a", "", "", "", ""]
+    slices.table["hint"] = ["", "a", "a", "", "7", "7"]
+    grouping = assign_groups(slices, CPU)
+    assert adjusted_rand_score([0, 0, 0, 1, 2, 2], grouping.groups) == 1
+    assert grouping.groups[0].startswith("inferred-")
+    assert grouping.summary["known_subjects"] == 2
+
+
 def test_unrelated_slices_stay_apart():
     assert group(cohort(60, 1)[0]).summary["groups"] >= 55
 

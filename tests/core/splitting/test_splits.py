@@ -13,11 +13,13 @@ from slicewise_core.splitting.splits import folds, holdout
 
 def make(labels, groups, *, copies=None, origin="none", **columns):
     table = pd.DataFrame({"label": list(labels), "subject": "", "split": "", "fold": "", **columns})
+    names = np.array([str(name) for name in groups], dtype=object)
     grouping = Grouping(
-        np.array([str(name) for name in groups], dtype=object),
+        names,
         np.arange(len(table)) if copies is None else np.array(copies),
         np.empty((len(table), 0), np.uint8),
         {},
+        names,
     )
     return SliceSet(table, [], ReadOptions(), origin), grouping
 
