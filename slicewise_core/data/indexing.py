@@ -9,22 +9,30 @@ from typing import NamedTuple
 import numpy as np
 
 from slicewise_core.data.cache import Cache, digest
-from slicewise_core.data.loading import pixels_key
-from slicewise_core.data.options import STANDARD_SIZE, ReadOptions
-from slicewise_core.data.readers.formats import format_of
-from slicewise_core.data.readers.intensity import resize
-from slicewise_core.data.readers.limits import check_shape
-from slicewise_core.data.readers.series import Header, Pair, sort_into_series
-from slicewise_core.data.scans import (
-    READER_VERSION,
-    Decoded,
+from slicewise_core.data.loading import SHARE_FOR_PIXELS, pixels_key
+from slicewise_core.data.options import STANDARD_SIZE, Channel, ReadOptions
+from slicewise_core.data.readers.dicom.series import (
+    Frame,
+    Header,
+    Pair,
+    group_by,
+    is_one_stack,
+    sort_into_series,
+)
+from slicewise_core.data.readers.files import (
     File,
-    FileScan,
+    Loaded,
+    SharedContents,
     UnreadableFile,
     blaming,
-    read_file,
-    row_key,
+    load,
+    reload,
 )
+from slicewise_core.data.readers.geometry import Grid, Kind
+from slicewise_core.data.readers.intensity import CHANNEL_INDEX, resize
+from slicewise_core.data.readers.limits import check_shape
+from slicewise_core.data.scans import READER_VERSION, Decoded, FileScan, Part, row_key
+from slicewise_core.data.sources.listing import Entry
 from slicewise_core.data.threads import map_ahead
 
 _FILES_PER_JOB = 48
@@ -32,19 +40,23 @@ _BYTES_PER_JOB = 2**22
 _SLICES_PER_WRITE = 256
 # A slice is blank if under 1 in 200 of its pixels pass a tenth of the range.
 _SIGNAL_LEVEL, _ONE_SIGNAL_PIXEL_IN = 25, 200
+_COLOURS: tuple[Channel, ...] = ("red", "green", "blue")
+_NO_HEADER = Header()
 
 # Takes a row's key and its pixels at the standard size.
 Listener = Callable[[str, np.ndarray], None]
 
 
 class Summary(NamedTuple):
-    """All that the table needs to know of a scan's pixels, with a hash and a flag per slice."""
+    """All that the table needs to know of a `Decoded`, with a hash and a flag for each slice."""
 
-    height: int
-    width: int
+    grid: Grid
+    stored: Grid
     hashes: list[str]
     blank: list[bool]
-    recut: bool
+    order: list[int]
+    volumes: int
+    kind: Kind
 
     @classmethod
     def of(cls, decoded: Decoded) -> "Summary":
@@ -52,109 +64,235 @@ class Summary(NamedTuple):
         hashes = [digest(str(width), pixels.tobytes()) for pixels in decoded.pixels]
         signal = (np.count_nonzero(pixels > _SIGNAL_LEVEL) for pixels in decoded.pixels)
         blank = [bool(count * _ONE_SIGNAL_PIXEL_IN < height * width) for count in signal]
-        return cls(height, width, hashes, blank, decoded.recut)
+        grid, stored = decoded.grid, decoded.stored
+        return cls(grid, stored, hashes, blank, decoded.order, decoded.count, decoded.kind)
+
+    @classmethod
+    def from_json(cls, text: bytes) -> "Summary":
+        grid, stored, *rest = json.loads(text)
+        return cls(Grid.from_list(grid), Grid.from_list(stored), *rest)
+
+    def to_json(self) -> bytes:
+        return json.dumps([self.grid.to_list(), self.stored.to_list(), *self[2:]]).encode()
+
+    @property
+    def recut(self) -> bool:
+        """Whether slices cut across DICOM frames, and so belong to no single one."""
+        return len(self.order) > 1 and self.stored.plane_across(2) != self.grid.plane_across(0)
 
 
 class Found(NamedTuple):
-    """A readable file: its scan, its place among the scan's files, and its DICOM patient ID."""
+    """A scan that a file is, or is a part of.
+
+    Attributes:
+        family: Equal for the volumes of one file or one DICOM series.
+        frames: Of a scan in several files, the frames that are this file's.
+        sequence: The name that the user gave to this channel of the file.
+    """
 
     scan: FileScan
     summary: Summary
-    position: int = 0
-    patient: str = ""
+    file: File
+    family: str
+    frames: Sequence[int] | None = None
+    header: Header = _NO_HEADER
+    sequence: str | None = None
+
+
+# A file's scans, or what the file is instead (a plural noun), or why it cannot be read.
+Result = list[Found] | str | UnreadableFile
 
 
 class Indexer:
     """Looks at pairs of file and mask. Standard-size pixels go into the cache on the way.
 
     Args:
+        entries: The first entry that lists each pair.
         options: How files are read.
         cache: Where summaries and pixels are kept.
         wanted: Given a scan and its number of slices, the slices worth caching.
         listener: Told of each of those slices as it is decoded.
+
+    Attributes:
+        files: Every file that was read, by its path.
     """
 
     def __init__(
         self,
+        entries: Mapping[Pair, Entry],
         options: ReadOptions,
         cache: Cache,
         wanted: Callable[[FileScan, int], Sequence[int]],
         listener: Listener | None,
     ) -> None:
-        self.listener = listener
+        self.entries, self.listener = entries, listener
         self.options, self.cache, self.wanted = options, cache, wanted
-        self._results: dict[Pair, Found | UnreadableFile] = {}
+        self.files: dict[str, File] = {}
+        self._results: dict[Pair, Result] = {}
         self._headers: dict[Pair, Header] = {}
-        self._files: dict[str, File] = {}
+        self._shared = SharedContents()
+        # Past this, new pixels would only push out those that are read first.
+        self._room = cache.limit * SHARE_FOR_PIXELS
 
-    def run(self, pairs: Sequence[Pair]) -> dict[Pair, Found | UnreadableFile]:
-        list(map_ahead(self._look_at_files, _jobs(pairs)))
-        headers = {pair: self._headers[pair] for pair in pairs if pair in self._headers}
-        list(map_ahead(self._look_at_series, sort_into_series(headers)))
+    def run(self) -> dict[Pair, Result]:
+        list(map_ahead(self._look_at_files, _jobs(list(self.entries))))
+        headers = {pair: self._headers[pair] for pair in self.entries if pair in self._headers}
+        series = [self._without_copies(pairs) for pairs in sort_into_series(headers)]
+        list(map_ahead(self._look_at_series, self._without_captures(series)))
         return self._results
 
     def _look_at_files(self, pairs: list[Pair]) -> None:
-        loaded: dict[str, bytes] = {}
+        loaded: dict[str, Loaded] = {}
         scans: dict[Pair, FileScan] = {}
         header_keys: dict[Pair, str] = {}
         for pair in pairs:
             try:
                 for path in filter(None, pair):
                     if path not in loaded:
-                        self._files[path], loaded[path] = read_file(path)
+                        loaded[path] = load(path)
+                        self.files[path] = loaded[path].file
             except UnreadableFile as error:
                 self._fail(pair, error)
                 continue
-            if format_of(loaded[pair[0]]) == "dicom":
-                header_keys[pair] = digest(READER_VERSION, "header", self._files[pair[0]].digest)
+            file = self.files[pair[0]]
+            if file.format == "dicom":
+                header_keys[pair] = digest(READER_VERSION, "header", file.digest)
             else:
-                scans[pair] = self._scan([pair])
+                scans[pair] = self._scan([pair], [CHANNEL_INDEX.get(self.options.channel, 0)])
 
         known = self.cache.get_many([*header_keys.values(), *(s.key for s in scans.values())])
         new: dict[str, bytes] = {}
         for pair in (*scans, *header_keys):
             try:
                 if pair in scans:
-                    summary = self._summarise(scans[pair], loaded, known, new)
-                    self._results[pair] = Found(scans[pair], summary)
+                    self._results[pair] = self._scans_in(pair, scans[pair], loaded, known, new)
+                    continue
+                key = header_keys[pair]
+                if key not in known:
+                    known[key] = new[key] = _encoded_header(loaded[pair[0]])
+                header = Header(*json.loads(known[key]))
+                if header.left_out:
+                    self._results[pair] = header.left_out
                 else:
-                    key = header_keys[pair]
-                    if key not in known:
-                        known[key] = new[key] = _encoded_header(pair[0], loaded[pair[0]])
-                    self._headers[pair] = Header(*json.loads(known[key]))
+                    self._headers[pair] = header
             except UnreadableFile as error:
                 self._fail(pair, error)
         self.cache.put_many(new)
 
+    def _scans_in(
+        self,
+        pair: Pair,
+        first: FileScan,
+        loaded: Mapping[str, Loaded],
+        known: Mapping[str, bytes],
+        new: dict[str, bytes],
+    ) -> list[Found]:
+        """One scan, or each named channel, or each volume of a time series."""
+        summary, file = self._summarise(first, loaded, known, new), self.files[pair[0]]
+        names: Sequence[str | None] = self.options.channels or self.entries[pair].channels
+        count = len(_COLOURS) if summary.kind == "colours" else summary.volumes
+        if not names or count == 1:
+            if summary.kind != "times" or self.options.channel != "luma":
+                return [Found(first, summary, file, file.path)]
+            names = [None] * count
+        if len(names) != count:
+            reason = f"it has {count} channels, but {len(names)} are named; leave a name blank ('')"
+            raise UnreadableFile(file.path, f"{reason} for each that is not wanted")
+        scans = [
+            self._scan([pair], [0], _COLOURS[n])
+            if summary.kind == "colours"
+            else self._scan([pair], [n])
+            for n in range(count)
+        ]
+        known = {first.key: summary.to_json()} | self.cache.get_many([s.key for s in scans])
+        return [
+            Found(scan, self._summarise(scan, loaded, known, new), file, file.path, sequence=name)
+            for scan, name in zip(scans, names, strict=True)
+            if name != ""
+        ]
+
+    def _without_copies(self, series: list[Pair]) -> list[Pair]:
+        def identity(pair: Pair) -> tuple[str, ...]:
+            entry = self.entries[pair]
+            return self._headers[pair].identity, entry.label, entry.subject, entry.split, pair[1]
+
+        copies = group_by(series, identity)
+        if len(copies) == 1:  # A lone file and its copies are as good as pictures.
+            return series
+        for _, *others in copies:
+            self._results |= dict.fromkeys(others, "second copies of DICOM files")
+        return [first for first, *_ in copies]
+
+    def _without_captures(self, series: list[list[Pair]]) -> Iterator[list[Pair]]:
+        def study(pair: Pair) -> set[tuple[str, object]]:
+            header, folder = self._headers[pair], Path(pair[0]).parent
+            places = [header.study] if header.study else [folder, folder.parent]
+            return {(header.patient, place) for place in places}
+
+        scanned: set[tuple[str, object]] = set()
+        for pairs in series:
+            header = self._headers[pairs[0]]
+            if not header.secondary and (len(pairs) > 1 or header.frames > 1 or header.mosaic):
+                scanned |= study(pairs[0])
+        for pairs in series:
+            if self._headers[pairs[0]].secondary and study(pairs[0]) & scanned:
+                self._results |= dict.fromkeys(pairs, "screen captures")
+            else:
+                yield pairs
+
     def _look_at_series(self, pairs: list[Pair]) -> None:
-        if len(pairs) > 1:
-            try:
-                with blaming(pairs[0][0]):
-                    header = self._headers[pairs[0]]
-                    check_shape((len(pairs), header.height, header.width))
-            except UnreadableFile as error:
-                for pair in pairs:
-                    self._fail(pair, UnreadableFile(pair[0], f"its series of {error.reason}"))
-                return
-        scan = self._scan(pairs)
         new: dict[str, bytes] = {}
+        found: dict[Pair, list[Found]] = {pair: [] for pair in pairs}
         try:
-            summary = self._summarise(scan, {}, self.cache.get_many([scan.key]), new)
+            volumes = self._volumes_of(pairs)
+            owners = [[pairs[file] for file, _ in volume] for volume in volumes]
+            scans = [
+                self._scan(own, [frame for _, frame in volume])
+                for own, volume in zip(owners, volumes, strict=True)
+            ]
+            known = self.cache.get_many([scan.key for scan in scans])
+            for own, scan in zip(owners, scans, strict=True):
+                header = self._headers[own[0]]
+                with blaming(""):
+                    check_shape((len(own), *header.shape))
+                summary = self._summarise(scan, {}, known, new)
+                files = group_by(enumerate(own[n] for n in summary.order), lambda item: item[1])
+                for items in files:
+                    pair, frames = items[0][1], [n for n, _ in items] if files[1:] else None
+                    file, header = self.files[pair[0]], self._headers[pair]
+                    found[pair].append(Found(scan, summary, file, pairs[0][0], frames, header))
         except UnreadableFile as error:
             # The rest of a series is still worth having, and may hold more bad files.
             for pair in pairs:
-                if error.file in pair:
-                    self._fail(pair, error)
-            if rest := [pair for pair in pairs if error.file not in pair and self._decodes(pair)]:
+                if error.file in pair or not error.file:
+                    self._fail(pair, UnreadableFile(error.file or pair[0], error.reason))
+            if rest := [p for p in pairs if p not in self._results and self._decodes(p)]:
                 self._look_at_series(rest)
             return
         self.cache.put_many(new)
-        for position, pair in enumerate(pairs):
-            self._results[pair] = Found(scan, summary, position, self._headers[pair].patient)
+        self._results |= found
+
+    def _volumes_of(self, pairs: list[Pair]) -> list[list[Frame]]:
+        headers = [self._headers[pair] for pair in pairs]
+        are_copies = len({header.identity for header in headers}) == 1
+        if headers[0].mosaic or (are_copies and headers[0].frames == 1):
+            return [[(file, 0)] for file in range(len(pairs))]
+        if is_one_stack(headers):
+            return [[(file, 0) for file in range(len(pairs))]]
+        from slicewise_core.data.readers.dicom.converter import find_volumes
+
+        files = [self.files[file] for file, _ in pairs]
+        key = digest(READER_VERSION, "volumes", *(file.digest for file in files))
+        text = self.cache.get_many([key]).get(key)
+        if not text:
+            with blaming(""):
+                text = json.dumps(find_volumes(reload(file).unpacked() for file in files)).encode()
+            self.cache.put_many({key: text})
+        return json.loads(text)
 
     def _decodes(self, pair: Pair) -> bool:
         try:
-            self._scan([pair]).decode(with_masks=False)
+            self._scan([pair], [self._headers[pair].frames - 1]).decode(self._shared, False)
         except UnreadableFile as error:
             self._fail(pair, error)
         return pair not in self._results
@@ -163,39 +301,46 @@ class Indexer:
         # A new exception, because the old one's traceback holds on to the file's content.
         self._results[pair] = UnreadableFile(error.file, error.reason)
 
-    def _scan(self, pairs: list[Pair]) -> FileScan:
-        files = tuple(self._files[file] for file, _ in pairs)
-        masks = tuple(self._files.get(mask) for _, mask in pairs)
-        return FileScan(files, masks[:1] if len(set(masks)) == 1 else masks, self.options)
+    def _scan(
+        self, pairs: list[Pair], numbers: list[int], channel: Channel | None = None
+    ) -> FileScan:
+        parts = tuple(Part(self.files[p[0]], n) for p, n in zip(pairs, numbers, strict=True))
+        masks = tuple(self.files.get(mask) for _, mask in pairs)
+        masks = masks[:1] if len(set(masks)) == 1 else masks
+        return FileScan(parts, masks, self.options.plane, channel or self.options.channel)
 
     def _summarise(
         self,
         scan: FileScan,
-        loaded: Mapping[str, bytes],
+        loaded: Mapping[str, Loaded],
         known: Mapping[str, bytes],
         new: dict[str, bytes],
     ) -> Summary:
         if scan.key in known:
-            return Summary(*json.loads(known[scan.key]))
-        decoded = scan.decode(loaded=loaded)
+            return Summary.from_json(known[scan.key])
+        decoded = scan.decode(self._shared, loaded=loaded)
         for index in self.wanted(scan, len(decoded.pixels)):
+            if self._room <= 0 and not self.listener:
+                break
             key, pixels = row_key(scan.key, index), resize(decoded.pixels[index], STANDARD_SIZE)
-            new[pixels_key(key, STANDARD_SIZE)] = pixels.tobytes()
+            if self._room > 0:
+                self._room -= pixels.size
+                new[pixels_key(key, STANDARD_SIZE)] = pixels.tobytes()
             if self.listener:
                 self.listener(key, pixels)
             if len(new) > _SLICES_PER_WRITE:
                 self.cache.put_many(new)
                 new.clear()
         summary = Summary.of(decoded)
-        new[scan.key] = json.dumps(summary).encode()
+        new[scan.key] = summary.to_json()
         return summary
 
 
-def _encoded_header(path: str, data: bytes) -> bytes:
-    from slicewise_core.data.readers.dicom import read_header
+def _encoded_header(loaded: Loaded) -> bytes:
+    from slicewise_core.data.readers.dicom.tags import read_header
 
-    with blaming(path):
-        return json.dumps(read_header(data)).encode()
+    with blaming(loaded.file.path):
+        return json.dumps(read_header(loaded.unpacked())).encode()
 
 
 def _jobs(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:

@@ -7,6 +7,8 @@ Plane = Literal["axial", "coronal", "sagittal"]
 Channel = Literal["luma", "red", "green", "blue"]
 
 STANDARD_SIZE = 224
+# As the only name in `sequences`, it makes every scan a sample of one channel.
+ANY_SEQUENCE = "any"
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,13 @@ class ReadOptions:
         plane: The plane in which volumes are cut.
         slices: Which slices of a volume to take: `all`, an index, `40:80:2` or `25%:75%`.
         channel: What a true-colour image is reduced to.
+        channels: The sequence in each channel of a 4D file or a colour image, in the file's order.
     """
 
     plane: Plane = "axial"
     slices: str = "all"
     channel: Channel = "luma"
+    channels: list[str] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,86 +1,64 @@
-"""A scan is what is decoded and scaled as a whole: an image, a volume or a DICOM series."""
+"""A scan is what is decoded and scaled as a whole. A study is scans on one grid."""
 
-import stat
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from slicewise_core.data.cache import digest
-from slicewise_core.data.options import Channel, Plane, ReadOptions
-from slicewise_core.data.readers.formats import format_of
-from slicewise_core.data.readers.geometry import Volume
-from slicewise_core.data.readers.images import read_image
-from slicewise_core.data.readers.intensity import to_uint8
-from slicewise_core.data.readers.limits import check_bytes
+from slicewise_core.data.options import Channel, Plane
+from slicewise_core.data.readers.dicom.series import stack
+from slicewise_core.data.readers.files import File, Loaded, SharedContents, blaming
+from slicewise_core.data.readers.geometry import Grid, Kind, Volume
+from slicewise_core.data.readers.intensity import to_raw, to_uint8
+from slicewise_core.data.readers.placing import place_mask, resample
 from slicewise_core.errors import SlicewiseError
 
 # Raise it when the same file would give other pixels, so that cached ones are not used.
-READER_VERSION = "1"
-
-# Axial is only the default, and a few thick slices in another plane would give a blur.
-_FEWEST_FILES_FOR_AXIAL = 64
+READER_VERSION = "2"
 
 
-class UnreadableFile(SlicewiseError):
-    def __init__(self, file: str, reason: str) -> None:
-        super().__init__(file, reason)
-        self.file, self.reason = file, reason
+class Part(NamedTuple):
+    """A file, and the number of one of its volumes or frames."""
 
-    def __str__(self) -> str:
-        return f"Cannot read {self.file}: {self.reason}."
+    file: File
+    number: int = 0
 
 
-class File(NamedTuple):
-    """A file as it was when the source was opened."""
+@dataclass
+class Decoded:
+    """A scan's slices.
 
-    path: str
-    digest: str
-    size: int
-
-
-class Decoded(NamedTuple):
-    """(slices, H, W) arrays: the file's values, the intensity rule's, and the user's masks."""
+    Attributes:
+        values: The file's own values, shaped (slices, H, W).
+        grid: Where those lie.
+        stored: The same grid, with the axes as the file has them.
+        masks: The user's mask, as booleans of that shape.
+        order: For each frame of a DICOM volume, the number of its `Part`.
+        count: How many volumes the file holds.
+        kind: What the file's volumes are.
+    """
 
     values: np.ndarray
-    pixels: np.ndarray
+    grid: Grid
+    stored: Grid
     masks: np.ndarray | None = None
-    recut: bool = False
-    """Whether slices cut across DICOM files, and so belong to no single one."""
+    order: list[int] = field(default_factory=list)
+    count: int = 1
+    kind: Kind = "other"
 
+    @cached_property
+    def pixels(self) -> np.ndarray:
+        return to_uint8(self.values)
 
-@contextmanager
-def blaming(file: str) -> Iterator[None]:
-    """Name `file` in whatever goes wrong. Decoders meet damage with every kind of exception."""
-    try:
-        yield
-    except (UnreadableFile, ImportError, MemoryError):
-        raise
-    except FileNotFoundError as error:
-        raise UnreadableFile(file, "no such file") from error
-    except SlicewiseError as error:
-        raise UnreadableFile(file, str(error)) from error
-    except Exception as error:
-        cause = getattr(error, "strerror", None)
-        detail = " ".join(str(error).split())[:160] or type(error).__name__
-        raise UnreadableFile(file, cause or f"it is damaged or unsupported ({detail})") from error
-
-
-def read_file(path: str) -> tuple[File, bytes]:
-    with blaming(path):
-        file = Path(path)
-        status = file.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise SlicewiseError("it is not a scan, nor a folder that holds one")
-        if not status.st_size:
-            raise SlicewiseError("the file is empty")
-        check_bytes(status.st_size)
-        data = file.read_bytes()
-    return File(path, digest(data), len(data)), data
+    def in_form(self, form: str) -> np.ndarray:
+        """The uint8 `pixels`, the `raw` values or the `mask`."""
+        if form == "mask":
+            assert self.masks is not None
+            return self.masks
+        return self.pixels if form == "pixels" else self.values
 
 
 def row_key(scan_key: str, index: int) -> str:
@@ -93,85 +71,125 @@ class ArrayScan:
 
     values: np.ndarray
 
-    def decode(self, with_masks: bool = True) -> Decoded:
-        return Decoded(self.values, to_uint8(self.values))
+    @cached_property
+    def key(self) -> str:
+        values = self.values
+        return digest(READER_VERSION, f"{values.dtype} {values.shape}", values.tobytes())
+
+    def decode(self, shared: SharedContents | None = None, with_masks: bool = True) -> Decoded:
+        grid = Grid(self.values.shape)
+        return Decoded(self.values, grid, grid)
 
 
 @dataclass(frozen=True, eq=False)
 class FileScan:
-    """One file, or a DICOM series in order, with no mask, one mask, or one per file."""
+    """One volume of a file, or DICOM frames, with no mask, one mask, or one for each part."""
 
-    files: tuple[File, ...]
+    parts: tuple[Part, ...]
     masks: tuple[File | None, ...]
-    options: ReadOptions
+    plane: Plane
+    channel: Channel
 
     @cached_property
     def key(self) -> str:
         masks = (mask.digest if mask else "" for mask in self.masks)
-        files = (file.digest for file in self.files)
-        plane, channel = self.options.plane, self.options.channel
-        return digest(READER_VERSION, plane, channel, *files, "masks", *masks)
+        parts = (f"{file.digest}-{number}" for file, number in self.parts)
+        return digest(READER_VERSION, self.plane, self.channel, *parts, "masks", *masks)
 
-    def decode(self, with_masks: bool = True, loaded: Mapping[str, bytes] | None = None) -> Decoded:
+    def decode(
+        self,
+        shared: SharedContents,
+        with_masks: bool = True,
+        loaded: Mapping[str, Loaded] | None = None,
+    ) -> Decoded:
         """Decode the files. `loaded` has the content of those that have just been read."""
-        volume = self._read_volume(loaded or {})
-        plane = self._plane_for(volume)
-        values = volume.cut(plane)
-        recut = volume.in_files and volume.plane_across(0) not in (None, plane)
+        loaded, frames = loaded or {}, []
+        for file, number in self.parts:
+            contents = shared.read(file, self.channel, loaded.get(file.path))
+            with blaming(file.path):
+                frames.append(contents.volume(min(number, contents.count - 1)))
+        with blaming(self.parts[0].file.path if len(frames) == 1 else ""):
+            volume, order = stack(frames)
+        plane = volume.grid.plane_for(self.plane)
+        cut = volume.cut(plane)
+        # Padding takes the least value, as in dcm2niix.
+        padded = cut.grid.dicom and cut.values.dtype.kind == "f" and np.isnan(cut.values).any()
+        values = to_raw(cut.values) if padded else cut.values
         masks = None
-        if with_masks and any(self.masks):
-            masks = self._read_masks(loaded or {}, plane, values.shape)
-        return Decoded(values, to_uint8(values), masks, recut)
-
-    def _read_volume(self, loaded: Mapping[str, bytes]) -> Volume:
-        volumes = [_read(file, loaded, self.options.channel) for file in self.files]
-        if len(volumes) == 1:
-            return volumes[0]
-        values = np.concatenate([volume.values for volume in volumes])
-        return Volume(values, volumes[0].directions, in_files=True)
-
-    def _plane_for(self, volume: Volume) -> Plane:
-        plane, depth = self.options.plane, len(volume.values)
-        thin = depth == 1 or (plane == "axial" and depth < _FEWEST_FILES_FOR_AXIAL)
-        return (volume.plane_across(0) or plane) if volume.in_files and thin else plane
-
-    def _read_masks(
-        self, loaded: Mapping[str, bytes], plane: Plane, shape: tuple[int, ...]
-    ) -> np.ndarray:
-        part = shape if len(self.masks) == 1 else (1, *shape[1:])
-        masks = []
-        for file in self.masks:
-            if file is None:
-                masks.append(np.zeros(part, bool))
-                continue
-            volume = _read(file, loaded, "luma")
-            values = volume.cut(plane)
-            if values.shape != part:
-                found, wanted = (" × ".join(map(str, s[::-1])) for s in (values.shape, part))
-                raise UnreadableFile(file.path, f"it is {found}, but its scan is {wanted}")
-            masks.append(values > (values.max() / 2 if volume.lossy else 0))
-        return np.concatenate(masks)
+        if with_masks and len(self.masks) > 1:
+            if volume.grid.plane_across(2) not in (None, plane):
+                with blaming(""):
+                    raise SlicewiseError(f"its files have a mask each; {keep_plane(volume.grid)}")
+            masks = np.concatenate([_mask(self.masks[n], frames[n], plane, loaded) for n in order])
+        elif with_masks and self.masks[0]:
+            masks = _mask(self.masks[0], volume, plane, loaded)
+        return Decoded(values, cut.grid, volume.grid, masks, order, contents.count, contents.kind)
 
 
-def _read(file: File, loaded: Mapping[str, bytes], channel: Channel) -> Volume:
-    data = loaded.get(file.path)
-    if data is None:
-        now, data = read_file(file.path)
-        if now != file:
-            raise UnreadableFile(file.path, "it changed during the run; run the command again")
+@dataclass(frozen=True, eq=False)
+class ResampledScan:
+    """A scan on another grid. `matrix` leads from an index of that grid to one of the scan's."""
+
+    scan: FileScan
+    matrix: np.ndarray
+    shape: tuple[int, ...]
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.scan.key, str(self.shape), (self.matrix.round(6) + 0.0).tobytes())
+
+    def decode(self, shared: SharedContents, with_masks: bool = True) -> "_Resampled":
+        return _Resampled(self.scan.decode(shared, with_masks), self)
+
+
+class _Resampled(NamedTuple):
+    decoded: Decoded
+    onto: ResampledScan
+
+    def in_form(self, form: str) -> np.ndarray:
+        """The intensity rule comes first, so that it does not depend on the study's grid."""
+        values = self.decoded.in_form(form)
+        values = to_raw(values) if form == "raw" else values
+        outside = values.min() if form == "raw" else 0
+        return resample(values, self.onto.matrix, self.onto.shape, outside)
+
+
+Scan = ArrayScan | FileScan | ResampledScan
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Study:
+    """What the rows of one sample are cut from.
+
+    Attributes:
+        channels: A scan for each sequence, or `None` where the study lacks it.
+        masked: The scans whose masks, joined, are the study's.
+        grid: The grid of its slices.
+        stored: That grid as its file stores it.
+        files: For each channel, the `path` and `file` of its scan, if the row's are another's.
+    """
+
+    channels: tuple[Scan | None, ...]
+    masked: tuple[Scan, ...]
+    grid: Grid
+    stored: Grid
+    files: tuple[tuple[str, str] | None, ...] = (None,)
+
+    @property
+    def key(self) -> str:
+        """With one scan, that scan's key, so that it is cached alike in any company."""
+        keys = [scan.key if scan else f"missing {self.grid.shape}" for scan in self.channels]
+        keys += [f"mask {scan.key}" for scan in self.masked if (scan,) != self.channels]
+        return keys[0] if len(keys) == 1 else digest(*keys)
+
+
+def keep_plane(stored: Grid) -> str:
+    return f"keep the series' own plane with --data.read.plane {stored.plane_across(2)}"
+
+
+def _mask(file: File | None, on: Volume, plane: Plane, loaded: Mapping[str, Loaded]) -> np.ndarray:
+    if file is None:
+        return np.zeros(on.cut(plane).values.shape, bool)
+    contents = SharedContents().read(file, "luma", loaded.get(file.path))
     with blaming(file.path):
-        match format_of(data):
-            case "dicom":
-                from slicewise_core.data.readers.dicom import read_dicom
-
-                return read_dicom(data, channel)
-            case "nifti":
-                from slicewise_core.data.readers.nifti import read_nifti
-
-                return read_nifti(data, channel)
-            case "nrrd":
-                from slicewise_core.data.readers.nrrds import read_nrrd
-
-                return read_nrrd(data, channel)
-            case _:
-                return read_image(data, channel)
+        return place_mask(contents, on.grid, plane, is_picture=file.format == "image")

@@ -20,6 +20,9 @@ class SourceOptions:
         read: How files become grey slices.
         subject_pattern: A regular expression that finds the subject in a path.
         skip_bad: Leave unreadable files out instead of stopping.
+        sequences: The sequences that become channels, in order. `None` takes those that most
+            studies have, and `["any"]` takes each scan alone. `[]` stands for a model that names
+            none, and refuses a study of several.
     """
 
     source: str | None = None
@@ -27,6 +30,7 @@ class SourceOptions:
     read: ReadOptions = ReadOptions()
     subject_pattern: str | None = None
     skip_bad: bool = False
+    sequences: list[str] | None = None
 
     @classmethod
     def from_section(cls, data: dict[str, Any]) -> Self:
@@ -41,6 +45,7 @@ class SourceOptions:
             options=self.read,
             columns=self.columns,
             subject_pattern=self.subject_pattern,
+            sequences=self.sequences,
             labelled=labelled,
             on_bad="skip" if self.skip_bad else "raise",
             listener=listener,

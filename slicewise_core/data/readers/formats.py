@@ -22,17 +22,17 @@ UNREAD_SUFFIXES = {
     ".head": "AFNI",
     ".mif": "MRtrix",
     ".gipl": "GIPL",
-    ".vtk": "VTK",
-    ".vti": "VTK",
-    ".h5": "HDF5",
-    ".hdf5": "HDF5",
-    ".mat": "MATLAB",
-    ".npz": "NumPy archive",
     ".heic": "HEIC",
     ".avif": "AVIF",
     ".jxl": "JPEG XL",
 }
-_SUFFIXES = tuple(s + gz for s in (*_READ_SUFFIXES, *UNREAD_SUFFIXES) for gz in ("", ".gz"))
+# These may hold scans, but as often a model or a table.
+CONTAINER_SUFFIXES = (".h5", ".hdf5", ".mat", ".npz", ".vtk", ".vti", ".raw", ".zraw")
+_SUFFIXES = tuple(
+    suffix + gz
+    for suffix in (*_READ_SUFFIXES, *UNREAD_SUFFIXES, *CONTAINER_SUFFIXES)
+    for gz in ("", ".gz")
+)
 _IMAGE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"GIF87a", b"GIF89a")
 # DICOM without a preamble starts with a low-numbered tag of group 2 or 8.
 _BARE_DICOM = tuple(bytes([group, 0, element, 0]) for group in (2, 8) for element in range(0x19))
@@ -112,6 +112,11 @@ def beside(file: Path, suffix: str) -> Path | None:
 def _accompanies_a_header(folder: Path, name: str, suffix: str) -> bool:
     if suffix == ".img":
         return beside(folder / name, ".hdr") is not None
+    if suffix in (".raw", ".zraw"):
+        return any(beside(folder / name, header) for header in (".mhd", ".nhdr"))
     # SPM and FSL keep transforms in .mat files, which are far smaller than any scan.
-    file = folder / name
-    return suffix == ".mat" and file.is_file() and file.stat().st_size < _PACKED_HEAD_BYTES
+    return suffix == ".mat" and _is_tiny(folder / name)
+
+
+def _is_tiny(file: Path) -> bool:
+    return file.is_file() and file.stat().st_size < _PACKED_HEAD_BYTES

@@ -9,7 +9,7 @@ from PIL import Image, ImageFile, ImageOps
 
 from slicewise_core.data.options import Channel
 from slicewise_core.data.readers.formats import FORMAT_NAMES
-from slicewise_core.data.readers.geometry import Volume
+from slicewise_core.data.readers.geometry import Contents, Volume
 from slicewise_core.data.readers.intensity import to_grey
 from slicewise_core.data.readers.limits import MAX_SLICE_PIXELS, check_shape
 from slicewise_core.errors import SlicewiseError
@@ -25,7 +25,7 @@ _SUBFILE_TYPE, _BITS, _PLANAR, _SAMPLE_FORMAT = 254, 258, 284, 339  # TIFF tags
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def read_image(data: bytes, channel: Channel) -> Volume:
+def read_image(data: bytes, channel: Channel) -> Contents:
     """Decode an image, upright. The pages of a TIFF are the slices of a volume."""
     try:
         image = Image.open(BytesIO(data), formats=_FORMATS)
@@ -36,11 +36,13 @@ def read_image(data: bytes, channel: Channel) -> Volume:
             return _read_scientific_tiff(data, channel)
         raise SlicewiseError(f"it is not a readable {FORMAT_NAMES} file") from error
     check_shape(image.size)
+    colours = image.mode not in (*_GREY_MODES, "LA")
     if image.format == "TIFF":
         if _pillow_misreads(image, data):
             return _read_scientific_tiff(data, channel)
-        return Volume(_read_pages(image, data, channel))
-    return Volume(_read_frame(image, data, channel)[None], lossy=image.format in ("JPEG", "MPO"))
+        return Contents.of(Volume.shown(_read_pages(image, data, channel)), colours)
+    lossy = image.format in ("JPEG", "MPO")
+    return Contents.of(Volume.shown(_read_frame(image, data, channel)[None], lossy), colours)
 
 
 def _pillow_misreads(image: ImageFile.ImageFile, data: bytes) -> bool:
@@ -113,7 +115,7 @@ def _read_deep_colour(image: ImageFile.ImageFile, data: bytes) -> np.ndarray:
     return decode(stored) << 8 | decode(stored[:-1] + _OTHER_BYTE[stored[-1]])
 
 
-def _read_scientific_tiff(data: bytes, channel: Channel) -> Volume:
+def _read_scientific_tiff(data: bytes, channel: Channel) -> Contents:
     """The kinds that Pillow lacks, such as float64 and floating-point colour."""
     import tifffile
 
@@ -121,6 +123,7 @@ def _read_scientific_tiff(data: bytes, channel: Channel) -> Volume:
         series = tiff.series[0]
         check_shape(series.shape, series.dtype.itemsize)
         values = series.asarray(squeeze=True)
-        if "S" in series.axes:
+        colours = "S" in series.axes
+        if colours:
             values = to_grey(np.moveaxis(values, series.axes.index("S"), -1), channel)
-    return Volume(values.reshape(-1, *values.shape[-2:]))
+    return Contents.of(Volume.shown(values.reshape(-1, *values.shape[-2:])), colours)

@@ -1,7 +1,9 @@
 """How large an input may be. Headers are checked, so a refusal comes before any unpacking."""
 
+import gzip
 import math
 from collections.abc import Sequence
+from io import BytesIO
 from typing import Any
 
 from slicewise_core.errors import SlicewiseError
@@ -34,6 +36,15 @@ def check_shape(shape: Sequence[int], bytes_per_value: int = 1) -> None:
 def check_bytes(count: int, limit: int = MAX_BYTES) -> None:
     if count > limit:
         raise SlicewiseError(f"its content is past the limit of {limit // 2**20:,} MiB")
+
+
+def gunzip(packed: bytes) -> bytes:
+    """Unpack a gzipped file, but no more of it than the limit."""
+    stream, parts = gzip.GzipFile(fileobj=BytesIO(packed)), []
+    while part := stream.read(_UNPACK_STEP):
+        parts.append(part)
+        check_bytes((len(parts) - 1) * _UNPACK_STEP + len(part))
+    return b"".join(parts)
 
 
 def check_unpacked(packed: bytes, unpacker: Any, limit: int = MAX_BYTES) -> None:

@@ -1,21 +1,23 @@
-"""Reading NRRD files that hold their own data."""
+"""Reading NRRD files with their data inside or beside them."""
 
 import bz2
 import zlib
+from dataclasses import replace
 from io import BytesIO
 
 import nrrd
 import numpy as np
 
 from slicewise_core.data.options import Channel
-from slicewise_core.data.readers.geometry import LPS_TO_RAS, Volume
-from slicewise_core.data.readers.intensity import CHANNEL_INDEX, to_grey
+from slicewise_core.data.readers.arrays import from_vectors
+from slicewise_core.data.readers.geometry import LPS_TO_RAS, UNKNOWN_SPACING, Contents, Grid, Volume
+from slicewise_core.data.readers.intensity import to_grey
 from slicewise_core.data.readers.limits import MAX_HEADER_BYTES, check_shape, check_unpacked
 from slicewise_core.errors import SlicewiseError
 
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
 _COLOUR_KINDS = ("rgb-color", "rgba-color", "3-color", "4-color")
-_RAS, _LAS = np.array([1.0, 1.0, 1.0]), np.array([-1.0, 1.0, 1.0])
+_RAS, _LAS = np.eye(4), np.diag([-1.0, 1.0, 1.0, 1.0])
 _TO_RAS = {
     "ras": _RAS,
     "right-anterior-superior": _RAS,
@@ -24,12 +26,19 @@ _TO_RAS = {
 }
 
 
-def read_nrrd(data: bytes, channel: Channel) -> Volume:
+def data_file_of(data: bytes) -> str:
+    """The name of the file that holds a `.nhdr` header's voxels, or ""."""
+    header = nrrd.read_header(BytesIO(data))
+    return header.get("data file") or header.get("datafile") or ""
+
+
+def read_nrrd(data: bytes, channel: Channel, voxels: bytes | None = None) -> Contents:
     """A file that names no space is taken as LPS, as ITK takes it."""
     stream = BytesIO(data)
     header = nrrd.read_header(stream)
-    if "data file" in header or "datafile" in header:
-        raise SlicewiseError("its data lies in another file; save it as one .nrrd file")
+    if voxels is not None:
+        header = {key: item for key, item in header.items() if key not in ("data file", "datafile")}
+        data, stream = voxels, BytesIO(voxels)
     check_shape(header["sizes"], 4)
     if header["encoding"].startswith(("gz", "bz")):
         gzipped = header["encoding"].startswith("gz")
@@ -45,18 +54,32 @@ def read_nrrd(data: bytes, channel: Channel) -> Volume:
     spatial = [axis for axis in range(values.ndim) if axis not in others]
     if len(others) > 1 or len(spatial) not in (2, 3):
         raise SlicewiseError("it is neither a slice nor a volume")
-    if others:
-        values = np.moveaxis(values, others[0], -1)
-        kind, count = kinds[others[0]], values.shape[-1]
-        if kind in _COLOUR_KINDS or (kind == "vector" and count in (3, 4)):
-            values = to_grey(values, channel)
-        else:
-            values = values[..., min(CHANNEL_INDEX.get(channel, 0), count - 1)]
-
-    directions = np.eye(3)
-    for row, axis in enumerate(spatial if "space directions" in header else ()):
-        vector = header["space directions"][axis][:3]
-        directions[row] = np.pad(vector, (0, 3 - len(vector)))
+    values = np.moveaxis(values, others[0], -1) if others else values[..., None]
     if len(spatial) == 2:
-        values, directions[2] = values[..., None], np.cross(directions[0], directions[1])
-    return Volume(values, directions * _TO_RAS.get(header.get("space", "").lower(), LPS_TO_RAS))
+        values = values[:, :, None]
+    grid = _grid(header, spatial, values.shape[:3])
+    kind = kinds[others[0]] if others else ""
+    if kind in _COLOUR_KINDS:
+        return Contents.of(Volume(to_grey(values, channel), grid), colours=True)
+    if kind == "vector":
+        return from_vectors(values, grid, channel)
+    contents = Contents.along_last_axis(values, grid)
+    return replace(contents, kind="times") if kind == "time" else contents
+
+
+def _grid(header: dict, spatial: list[int], shape: tuple[int, ...]) -> Grid:
+    affine, placed = np.eye(4), "space directions" in header
+    for column, axis in enumerate(spatial):
+        if placed:
+            vector = header["space directions"][axis][:3]
+            affine[:3, column] = np.pad(vector, (0, 3 - len(vector)))
+        elif "spacings" in header:
+            affine[column, column] = np.nan_to_num(header["spacings"][axis], nan=1)
+    if len(spatial) == 2:
+        normal = np.cross(affine[:3, 0], affine[:3, 1])
+        affine[:3, 2] = normal / np.linalg.norm(normal)
+    origin = header.get("space origin", ())[:3]
+    affine[: len(origin), 3] = origin
+    grid = Grid.of(shape, _TO_RAS.get(header.get("space", "").lower(), LPS_TO_RAS) @ affine, placed)
+    known = len(spatial) if placed or "spacings" in header else 0
+    return replace(grid, spacing=(*grid.spacing[:known], *UNKNOWN_SPACING[known:]))

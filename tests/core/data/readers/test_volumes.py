@@ -146,5 +146,5 @@ def test_bombs_and_damage_are_named(tmp_path):
     save(tmp_path / "good.nii")
     reasons = dict(SliceSet.open(tmp_path, labelled=False, on_bad="skip").failures)
     assert all("limit" in reasons.pop(name) for name in ("bomb.nii.gz", "bomb.nrrd", "liar.nrrd"))
-    assert "another file" in reasons.pop("apart.nrrd")
+    assert "other.raw is missing" in reasons.pop("apart.nrrd")
     assert list(reasons) == ["cut.nii", "cut.nii.gz"]
