@@ -13,7 +13,19 @@ ANY_SEQUENCE = "any"
 
 @dataclass(frozen=True)
 class Columns:
-    """A manifest's own names for its columns. `None` looks for the usual name."""
+    """A table's own names for its columns. `None` looks for the usual name.
+
+    Attributes:
+        path: The file or folder of a scan.
+        label: The class. Also one-hot columns, as `a,b,c`; or, to take the classes from the
+            folders, `folder` or `subfolder`.
+        subject: The patient's ID.
+        mask: The mask's file. For a folder with no manifest, a part of the masks' names.
+        split: `train`, `val` or `test`.
+        fold: The fold for cross-validation.
+        sequence: The kind of scan, such as `t1` or `flair`.
+        study: The visit.
+    """
 
     path: str | None = None
     label: str | None = None
@@ -21,6 +33,8 @@ class Columns:
     mask: str | None = None
     split: str | None = None
     fold: str | None = None
+    sequence: str | None = None
+    study: str | None = None
 
 
 @dataclass(frozen=True)

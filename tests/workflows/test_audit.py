@@ -138,4 +138,4 @@ def test_volumes_masks_folds_and_markup_survive_the_round_trip(tmp_path):
     )
     kept = ["file", "slice", "label", "mask", "pixel_hash"]
     pd.testing.assert_frame_equal(after[kept], before[kept])
-    assert after["subject"].nunique() == 3
+    assert after["subject"].eq("").all()

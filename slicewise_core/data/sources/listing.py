@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -71,12 +71,18 @@ def split_named(name: str) -> str:
     return (match.lastgroup or "") if match else ""
 
 
+def split_in(name: str) -> str:
+    """The split that a name ends with, as in `BraTS2020_TrainingData`, else ""."""
+    starts = [0, *(match.end() for match in re.finditer(r"[ _-]", name))]
+    return next(filter(None, (split_named(name[start:]) for start in starts)), "")
+
+
 def is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _SYSTEM_FOLDERS
 
 
-def scans_under(root: Path) -> Iterator[str]:
-    """The POSIX paths, relative to `root`, of its scans: sorted, and through links."""
+def files_under(root: Path) -> Iterator[tuple[Path, str, list[str]]]:
+    """Each folder, its POSIX path from `root` as a prefix, and its files: sorted, through links."""
     visited: dict[str, tuple[Path, ...]] = {str(root): (root.resolve(),)}
     for folder, subfolders, names in os.walk(root, onerror=_warn, followlinks=True):
         place, above = Path(folder), visited.pop(folder)
@@ -87,7 +93,13 @@ def scans_under(root: Path) -> Iterator[str]:
         )
         visited |= {str(place / name): (*above, real[name]) for name in subfolders}
         prefix = "" if place == root else f"{place.relative_to(root).as_posix()}/"
-        yield from (prefix + n for n in sorted(names) if not is_clutter(n) and is_scan(place, n))
+        yield place, prefix, sorted(name for name in names if not is_clutter(name))
+
+
+def scans_under(root: Path) -> Iterator[str]:
+    """The POSIX paths of the scans under `root`, relative to it."""
+    for place, prefix, names in files_under(root):
+        yield from (prefix + name for name in names if is_scan(place, name))
 
 
 def check_classes_are_trained(entries: list[Entry]) -> None:
@@ -104,6 +116,12 @@ def some_of(names: Iterable[object], most: int = 5) -> str:
     """A short list for a message."""
     texts = [str(name) for name in names]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if texts[most:] else "")
+
+
+def left_out(names: Sequence[object], reason: str, noun: str = "file") -> str:
+    """A note that counts and names what is left out."""
+    count = f"{len(names):,} {noun}{'s' * (len(names) != 1)}"
+    return f"Left out {count} {reason}: {some_of(names, 3)}."
 
 
 def _warn(error: OSError) -> None:

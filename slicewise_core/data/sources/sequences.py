@@ -1,6 +1,7 @@
 """One name for each MRI sequence, however a file, a table or a scanner spells it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 
 # Whole words, in lower case. The order is the one in which sequences become channels.
@@ -70,3 +71,20 @@ def sequence_word(word: str) -> str:
 def in_usual_order(names: Iterable[str]) -> list[str]:
     """Sort sequence names: the canonical ones as in `SEQUENCES`, then others by name."""
     return sorted(names, key=lambda n: (SEQUENCES.index(n) if n in _WORDS else len(_WORDS), n))
+
+
+def canonical_names(studies: Iterable[Iterable[str]]) -> dict[str, str]:
+    """Map each typed name to its canonical one, or to itself in lower case if it has none.
+
+    Names that one study tells apart, such as `dwi_b0` and `dwi_b1000`, stay apart.
+    """
+    names: dict[str, str] = {}
+    clashing: set[str] = set()
+    for study in studies:
+        meanings = defaultdict(set)
+        for typed in study:
+            if typed not in names:
+                names[typed] = sequence_named(typed) or typed.casefold()
+            meanings[names[typed]].add(typed.casefold())
+        clashing.update(*(alike for alike in meanings.values() if len(alike) > 1))
+    return {t: t.casefold() if t.casefold() in clashing else name for t, name in names.items()}

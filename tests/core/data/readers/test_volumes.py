@@ -97,14 +97,14 @@ def test_a_lone_slice_equals_its_png_in_any_plane(tmp_path):
         np.testing.assert_array_equal(read(tmp_path, plane=plane), [picture] * (len(ways) + 2))
 
 
-def test_the_file_is_the_subject_and_blank_ends_are_not_trained_on(tmp_path):
+def test_the_file_is_the_scan_and_blank_ends_are_not_trained_on(tmp_path):
     padded = np.pad(AXIAL, ((2, 1), (0, 0), (0, 0)))
     padded[4] = 0
     save(tmp_path / "sick" / "a.nii", padded)
     table = SliceSet.open(tmp_path).table
     assert table["slice"].tolist() == [2, 3, 4, 5, 6]
     assert table["blank"].tolist() == [False, False, True, False, False]
-    assert set(table["subject"]) == {"sick/a.nii"}
+    assert set(table["scan"]) == {"sick/a.nii"}
     assert len(SliceSet.open(tmp_path, labelled=False)) == 8
     assert len(SliceSet.open(tmp_path, options=ReadOptions(slices="0:"))) == 8
 

@@ -90,6 +90,7 @@ def test_without_labels_any_tree_or_file_will_do(tmp_path):
         ("sick/images/1.png", "sick/masks/1_mask.png"),
         ("sick/1.tif", "sick/1_mask.tif"),
         ("sick/1_image.nrrd", "sick/1_label.nrrd"),
+        ("sick/head.nii", "sick/mask.nii"),
     ],
 )
 def test_masks_are_paired_by_name(tmp_path, image, mask):
@@ -152,7 +153,8 @@ def test_a_column_named_as_the_label_is_not_also_the_subject(manifest):
         ("path,label\n", "lists no files"),
         ("path,kind\na/1.png,x\n", "no column 'label'; it has path, kind.*--data.columns.label"),
         ("path,label,label\na/1.png,x,y\n", "two columns"),
-        ("path,label\na/1.png,x\nb/2.png,\n", "no label in row 3"),
+        ("path,label\na/1.png,\n", "No scan has a label"),
+        ("path,label\na/1.png,x\n,y\n", "no path in row 3"),
         ("path,label\na/1.png,x,y\n", "more cells than columns in row 2"),
         ("path,label,split\na/1.png,x,later\n", "'later'"),
     ],
@@ -173,12 +175,12 @@ def test_a_short_name_is_not_guessed_among_several(manifest, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["manifest.csv", "Brain Tumor.csv"])
-def test_a_folder_uses_the_manifest_that_it_holds(manifest, tmp_path, name, caplog):
+def test_a_folder_uses_the_manifest_that_it_holds(manifest, tmp_path, name):
     manifest("Image,Class,subject\n1,x,s1\n2,y,s2\n", name)
     manifest("path,prediction\na/1.png,x\n", "predictions.csv")
     expected = [("a/1.png", "x", "s1"), ("b/2.png", "y", "s2")]
     assert listed(tmp_path, "path", "label", "subject") == expected
-    assert "b/3.png" in caplog.text
+    assert "b/3.png" in " ".join(list_source(tmp_path, Columns(), True).notes)
     everything = listed(tmp_path, "path", "label", "subject", labelled=False)
     assert everything == [*expected, ("b/3.png", "", "")]
 

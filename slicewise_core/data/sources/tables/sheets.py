@@ -14,6 +14,7 @@ from slicewise_core.errors import SlicewiseError
 from slicewise_core.files import unescape_formula
 
 SHEET_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm")
+UNREAD_SHEET_SUFFIXES = (".xls", ".ods")
 
 _MOST_TITLE_ROWS = 50
 _INVISIBLE = "\ufeff\u200b"
@@ -30,6 +31,8 @@ class Sheet(NamedTuple):
 
 def read_sheet(file: Path, header_score: Callable[[list[str]], int]) -> Sheet:
     """Read below the row that scores best as a header, over all separators or worksheets."""
+    if file.suffix.lower() in UNREAD_SHEET_SUFFIXES:
+        raise SlicewiseError(f"Cannot read {file}. Save it as xlsx or CSV.")
     try:
         check_bytes(file.stat().st_size, MAX_MANIFEST_BYTES)
         is_excel = file.suffix.lower().startswith(".xls")
@@ -50,7 +53,7 @@ def read_sheet(file: Path, header_score: Callable[[list[str]], int]) -> Sheet:
         raise SlicewiseError(f"{file} is not UTF-8 text. Save it as CSV UTF-8 or xlsx.") from error
     except (SlicewiseError, OSError, csv.Error, zipfile.BadZipFile, KeyError, SyntaxError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise SlicewiseError(f"Cannot read the manifest {file}: {reason}.") from error
+        raise SlicewiseError(f"Cannot read the table {file}: {reason}.") from error
 
 
 def _separations(file: Path) -> Iterator[Iterator[Row]]:
