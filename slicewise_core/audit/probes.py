@@ -7,8 +7,9 @@ import pandas as pd
 import torch
 
 from slicewise_core.data.slices import SliceSet
-from slicewise_core.evaluation.intervals import bootstrap_intervals
-from slicewise_core.evaluation.scores import count_scores
+from slicewise_core.evaluation.intervals import estimate
+from slicewise_core.evaluation.outcomes import Outcomes
+from slicewise_core.evaluation.scores import class_rates
 from slicewise_core.splitting.fingerprints import silhouettes
 from slicewise_core.splitting.groups import Grouping
 from slicewise_core.splitting.stratify import stratified_parts
@@ -89,28 +90,25 @@ class Probes:
         return self._summarise(predicted)
 
     def _summarise(self, predicted: np.ndarray) -> Score:
-        one_hot = np.eye(len(self.classes))
-        actual, called = one_hot[self.labels], one_hot[predicted]
-
-        def statistics(weights: np.ndarray) -> dict[str, np.ndarray]:
-            scores = count_scores(weights @ (actual * called), weights @ actual, weights @ called)
-            against_rest = (scores["per_class.recall"] + scores["per_class.specificity"]) / 2
-            return {"overall": scores["balanced_accuracy"], "against_rest": against_rest}
-
-        points = statistics(np.ones(len(predicted)))
-        intervals = bootstrap_intervals(statistics, points, self.groups, self.seed)
-        easiest = points["against_rest"].argmax()
+        one_hot = np.eye(len(self.classes))[predicted]
+        outcomes = Outcomes(
+            self.labels, predicted, one_hot, self.groups, self.groups, 0 * predicted
+        )
+        by_class = [class_rates(outcomes, k) for k in range(len(self.classes))]
+        overall = estimate(rates["recall"] for rates in by_class)
+        against_rest = [estimate([rates["recall"], rates["specificity"]]) for rates in by_class]
+        easiest = np.argmax([score.value or 0 for score in against_rest])
         return {
             "slices": len(predicted),
             "classes": len(self.classes),
             "chance": 1 / len(self.classes),
-            "accuracy": float((predicted == self.labels).mean()),
-            "balanced_accuracy": float(points["overall"]),
-            "interval": intervals["overall"].tolist(),
+            "accuracy": float(outcomes.correct.mean()),
+            "balanced_accuracy": overall.value,
+            "interval": overall.interval,
             "easiest_class": {
                 "name": self.classes[easiest],
-                "balanced_accuracy": float(points["against_rest"][easiest]),
-                "interval": intervals["against_rest"][easiest].tolist(),
+                "balanced_accuracy": against_rest[easiest].value,
+                "interval": against_rest[easiest].interval,
             },
         }
 

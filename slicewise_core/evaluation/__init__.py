@@ -1,1 +1,1 @@
-"""Metrics, intervals, calibration and the data audit."""
+"""Scores, their intervals, paired tests, calibration and operating points."""

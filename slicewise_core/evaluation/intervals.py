@@ -1,49 +1,138 @@
-"""95% intervals from a bootstrap over groups, and the paired test between two models."""
+"""95% intervals for scores on slices that come in groups.
 
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+Resampling can only repeat what was seen, so it calls six right answers of six a certainty. Here
+each limit allows for one more group that is all wrong, or all right. With one slice per group that
+is the exact interval of Clopper and Pearson. scripts/check_intervals.py measures the coverage.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
-import pandas as pd
-
-from slicewise_core.errors import SlicewiseError
-from slicewise_core.evaluation.outcomes import require_columns
+from scipy.special import betaincinv
 
 RESAMPLES = 1000
-PERMUTATIONS = 19_999
+_TAIL = 0.025
 _WEIGHTS_PER_CHUNK = 2**22
 
 
-def bootstrap_intervals(
+@dataclass(frozen=True)
+class Rate:
+    """A score from 0 to 1, and what each of G independent groups adds to it.
+
+    Attributes:
+        value: The score.
+        residuals: (G,) how far each group pulls the score. Their squares sum to its variance.
+        shares: (G,) each group's part of the denominator; they sum to 1.
+        unseen: How many more groups a limit allows for.
+    """
+
+    value: float
+    residuals: np.ndarray
+    shares: np.ndarray
+    unseen: float = 1.0
+
+    @classmethod
+    def of(cls, hits: np.ndarray, tries: np.ndarray) -> Self | None:
+        """The ratio of two (G,) counts by group, or `None` if there was no try."""
+        total = tries.sum()
+        if total == 0:
+            return None
+        value = min(float(hits.sum() / total), 1.0)
+        return cls(value, (hits - value * tries) / total, tries / total)
+
+    @property
+    def leverage(self) -> float:
+        """The share of the group that a typical slice lies in: 1 / G if groups are of one size."""
+        return float(self.shares @ self.shares)
+
+    def limit(self, extreme: int) -> float:
+        """The lower limit for `extreme` 0, and the upper one for 1."""
+        if abs(self.value - extreme) < 1e-12:
+            return float(extreme)
+        added = self.unseen * self.leverage
+        mean = (self.value + added * extreme) / (1 + added)
+        seen = self.residuals + (self.value - mean) * self.shares
+        variance = (seen @ seen + added * self.leverage * (extreme - mean) ** 2) / (1 + added) ** 2
+        # As many independent slices would give this variance (Korn and Graubard's effective size).
+        size = mean * (1 - mean) / variance
+        return float(betaincinv(size * mean, size * (1 - mean), abs(extreme - _TAIL)))
+
+
+class Estimate(NamedTuple):
+    """A score and its `[low, high]`. Either is `None` where the data cannot give it."""
+
+    value: float | None
+    interval: list[float] | None
+
+
+def estimate(rates: Iterable[Rate | None]) -> Estimate:
+    """The mean of the rates that are defined, such as one accuracy or each class's recall.
+
+    The rates' own margins are added as correlated errors add (Zou and Donner's MOVER), so a rare
+    class keeps all of its doubt. That can be too narrow where one mistake counts in two classes,
+    so the interval also holds that of the mean taken as one rate. One group gives no interval.
+    """
+    defined = [rate for rate in rates if rate is not None]
+    if not defined:
+        return Estimate(None, None)
+    mean = replace(
+        defined[0],
+        value=sum(rate.value for rate in defined) / len(defined),
+        residuals=np.mean([rate.residuals for rate in defined], axis=0),
+        shares=np.mean([rate.shares for rate in defined], axis=0),
+    )
+    if len(mean.shares) < 2:
+        return Estimate(mean.value, None)
+    low = min(mean.value - _margin(defined, 0), mean.limit(0))
+    high = max(mean.value + _margin(defined, 1), mean.limit(1))
+    # A ratio over few groups is biased, and unlike noise the bias stays in a mean over classes.
+    correction = float(np.mean([rate.residuals @ rate.shares for rate in defined]))
+    low, high = low + min(correction, 0), high + max(correction, 0)
+    return Estimate(mean.value, [max(low, 0.0), min(high, 1.0)])
+
+
+def _margin(rates: Sequence[Rate], extreme: int) -> float:
+    margins = np.array([rate.limit(extreme) - rate.value for rate in rates])
+    # Rates err together as they were seen to, and as far as they rest on the same groups.
+    seen = np.stack([rate.residuals for rate in rates])
+    unseen = np.stack([rate.shares * rate.leverage**0.5 * (extreme - rate.value) for rate in rates])
+    errors = np.hstack([seen, unseen])
+    directions = errors / np.linalg.norm(errors, axis=1, keepdims=True).clip(min=1e-100)
+    return float(np.linalg.norm(margins @ directions)) / len(rates)
+
+
+def bootstrap_estimates(
     statistics: Callable[[np.ndarray], Mapping[str, np.ndarray]],
-    points: Mapping[str, np.ndarray],
+    points: Mapping[str, float],
     groups: np.ndarray,
     seed: int,
-) -> dict[str, np.ndarray]:
-    """Percentile intervals from drawing whole groups with replacement.
+) -> dict[str, Estimate]:
+    """Percentile intervals from drawing whole groups, for scores that are not rates.
 
     Args:
-        statistics: Maps (B, N) counts of how often each row was drawn to named (B, ...) values.
-        points: The same values on the rows as they are. Each interval is made to hold its point.
+        statistics: Maps (B, N) counts of how often each row was drawn to named (B,) values.
+        points: The same values on the rows as they are.
         groups: (N,) group numbers from 0, without gaps.
         seed: Fixes the draws.
-
-    Returns:
-        For each name the (..., 2) lower and upper limits; NaN if undefined or with one group.
     """
     n_groups = int(groups.max()) + 1
     if n_groups < 2:
-        return {name: np.full((*np.shape(point), 2), np.nan) for name, point in points.items()}
+        return {name: Estimate(point, None) for name, point in points.items()}
     rng = np.random.default_rng(seed)
     step = max(1, _WEIGHTS_PER_CHUNK // len(groups))
     chunks = [
         statistics(_draw_groups(rng, min(step, RESAMPLES - start), n_groups).take(groups, axis=1))
         for start in range(0, RESAMPLES, step)
     ]
-    return {
-        name: _percentile_limits(np.concatenate([chunk[name] for chunk in chunks]), point)
-        for name, point in points.items()
-    }
+    estimates = {}
+    for name, point in points.items():
+        values = np.concatenate([chunk[name] for chunk in chunks])
+        low, high = np.quantile(values, [_TAIL, 1 - _TAIL]).tolist()
+        # Resampling biases some scores, the calibration error above all.
+        estimates[name] = Estimate(point, [min(low, point), max(high, point)])
+    return estimates
 
 
 def _draw_groups(rng: np.random.Generator, resamples: int, n_groups: int) -> np.ndarray:
@@ -51,70 +140,3 @@ def _draw_groups(rng: np.random.Generator, resamples: int, n_groups: int) -> np.
     draws = rng.integers(n_groups, size=(resamples, n_groups))
     draws += n_groups * np.arange(resamples)[:, None]
     return np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape).astype(np.float64)
-
-
-def _percentile_limits(values: np.ndarray, point: np.ndarray) -> np.ndarray:
-    limits = np.full((*np.shape(point), 2), np.nan)
-    defined = np.isfinite(values).any(axis=0)
-    if defined.any():
-        limits[defined] = np.nanquantile(values[:, defined], [0.025, 0.975], axis=0).T
-    # Resampling biases some scores, the calibration error above all.
-    return np.stack([np.minimum(limits[..., 0], point), np.maximum(limits[..., 1], point)], axis=-1)
-
-
-def paired_test(
-    predictions_a: pd.DataFrame,
-    predictions_b: pd.DataFrame,
-    *,
-    metric: Literal["accuracy", "balanced_accuracy"] = "accuracy",
-    seed: int = 0,
-) -> dict[str, Any]:
-    """Test whether two models score differently on the same slices, given in any order.
-
-    Returns:
-        `metric`; the `difference`, a minus b; its 95% `interval` from a bootstrap over groups;
-        and the two-sided `p_value` from swapping the models within groups at random.
-    """
-    if metric not in ("accuracy", "balanced_accuracy"):
-        raise SlicewiseError(f"Cannot test {metric!r}: use 'accuracy' or 'balanced_accuracy'.")
-    (slices, correct_a), (slices_b, correct_b) = map(_in_order, (predictions_a, predictions_b))
-    if not np.array_equal(slices[["path", "slice", "label"]], slices_b[["path", "slice", "label"]]):
-        raise SlicewiseError("A paired test needs predictions for the same slices and labels.")
-    gains = correct_a - correct_b
-    groups = pd.factorize(slices["group"], use_na_sentinel=False)[0]
-    # Either metric is the mean accuracy over strata: the classes, or one that holds every slice.
-    strata = pd.factorize(slices["label"])[0] * (metric == "balanced_accuracy")
-    members = np.eye(strata.max() + 1)[strata]
-
-    def difference(weights: np.ndarray) -> dict[str, np.ndarray]:
-        sizes = weights @ members
-        means = weights @ (members * gains[:, None]) / sizes.clip(min=1)
-        return {metric: means.sum(axis=-1) / (sizes > 0).sum(axis=-1)}
-
-    point = difference(np.ones(len(gains)))
-    limits = bootstrap_intervals(difference, point, groups, seed)[metric]
-    group_gains = np.bincount(groups, gains / np.bincount(strata)[strata])
-    return {
-        "metric": metric,
-        "difference": float(point[metric]),
-        "interval": limits.tolist() if np.isfinite(limits).all() else None,
-        "p_value": _sign_flip_p_value(group_gains, seed),
-    }
-
-
-def _in_order(predictions: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
-    require_columns(predictions, ["path", "slice", "label", "prediction", "group"])
-    ordered = predictions.sort_values(["path", "slice", "label"], kind="stable")
-    correct = ordered["label"].astype(str) == ordered["prediction"].astype(str)
-    return ordered, correct.to_numpy(dtype=np.float64)
-
-
-def _sign_flip_p_value(gains: np.ndarray, seed: int) -> float:
-    """How often random signs on the gains give a total at least as far from zero."""
-    rng = np.random.default_rng(seed)
-    totals = np.zeros(PERMUTATIONS)
-    # Gains of one size need only a count of how many stay positive.
-    for size, count in zip(*np.unique(np.abs(gains), return_counts=True), strict=True):
-        totals += size * (2 * rng.binomial(count, 0.5, PERMUTATIONS) - count)
-    as_far = np.abs(totals) >= abs(gains.sum()) - 1e-12
-    return float((as_far.sum() + 1) / (PERMUTATIONS + 1))

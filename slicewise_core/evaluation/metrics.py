@@ -1,42 +1,53 @@
 """From a table of scored predictions to the content of metrics.json."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from slicewise_core.evaluation.intervals import bootstrap_intervals, paired_test
+from slicewise_core.evaluation.intervals import Estimate, estimate
+from slicewise_core.evaluation.operating_point import Unit, score_operating_point
 from slicewise_core.evaluation.outcomes import Outcomes
-from slicewise_core.evaluation.scores import (
-    Pairs,
-    Scores,
-    confusion_matrix,
-    point_scores,
-    weighted_scores,
-)
-from slicewise_core.evaluation.subjects import pool_subjects, subject_keys
+from slicewise_core.evaluation.paired import paired_test
+from slicewise_core.evaluation.ranking import pair_auc
+from slicewise_core.evaluation.scores import all_scores, confusion_matrix
+from slicewise_core.evaluation.subjects import is_representative, pool_subjects, subject_keys
 
 __all__ = ["evaluate", "paired_test", "pool_subjects"]
 
 OVERALL = ("accuracy", "balanced_accuracy", "error_rate", "macro_f1", "roc_auc", "log_loss", "ece")
 
 
-def evaluate(predictions: pd.DataFrame, classes: Sequence[str], seed: int = 0) -> dict[str, Any]:
+def evaluate(
+    predictions: pd.DataFrame,
+    classes: Sequence[str],
+    seed: int = 0,
+    *,
+    operating_point: dict[str, Any] | None = None,
+) -> dict[str, Any]:
     """Score predictions by slice, by fold and by subject, each with 95% intervals.
 
     Args:
-        predictions: The columns label, prediction, group and p_<class>; subject and fold if known.
+        predictions: The columns label, prediction, group and p_<class>; subject, block and fold
+            if known.
         classes: The model's classes, which need not all occur.
-        seed: Fixes the bootstrap.
+        seed: Fixes the intervals of log loss and calibration error.
+        operating_point: What `choose_operating_point` gave on validation data; with a fold column,
+            one for each fold by name.
 
     Returns:
         Plain values ready for JSON, with None where undefined. docs/evaluation.md has the layout.
     """
-    outcomes = Outcomes.from_table(predictions, classes)
-    metrics = _all_scores(outcomes, classes, seed, counted_as="n_slices")
+
+    def score(table: pd.DataFrame, unit: Unit) -> dict[str, Any]:
+        scores = _unit_scores(Outcomes.from_table(table, classes), classes, seed, unit)
+        at_point = operating_point and score_operating_point(table, classes, operating_point, unit)
+        return scores | {"operating_point": at_point} if at_point else scores
+
+    metrics = score(predictions, "slices")
     if "fold" in predictions:
         folds = dict(list(predictions.groupby(predictions["fold"].astype(str))))
         metrics["folds"] = {
@@ -44,95 +55,82 @@ def evaluate(predictions: pd.DataFrame, classes: Sequence[str], seed: int = 0) -
             for name in sorted(folds, key=lambda name: (len(name), name))  # 2 before 10
         }
     keys = subject_keys(predictions)
-    if not keys["inferred"].all() or outcomes.n_groups < len(outcomes):
+    if not keys["inferred"].all() or metrics["n_groups"] < len(predictions):
         pooled = pool_subjects(predictions, classes)
+        is_scored = not pooled.empty and is_representative(predictions)
+        n_left_out = len(keys.drop_duplicates()) - len(pooled)
+        noun = "groups" if keys["inferred"].any() else "subjects"
         metrics["subjects"] = {
-            **_subject_scores(pooled, classes, seed),
+            **(score(pooled, "subjects") if is_scored else dict.fromkeys(OVERALL)),
+            "n_subjects": len(pooled),
             "n_inferred": int(pooled["inferred"].sum()),
-            "n_left_out": len(keys.drop_duplicates()) - len(pooled),
+            "n_left_out": n_left_out,
+            "note": _left_out_note(n_left_out, len(pooled), noun, is_scored),
         }
     return metrics
 
 
-def _scores_and_limits(outcomes: Outcomes, pairs: Pairs, seed: int) -> tuple[Scores, Scores]:
-    points = point_scores(outcomes, pairs)
-    resampled = partial(weighted_scores, outcomes, pairs)
-    limits = bootstrap_intervals(resampled, points, outcomes.groups, seed)
-    # Resampling cannot vary a class that lies in one group, so its intervals would feign certainty.
-    lone = [len(set(outcomes.groups[outcomes.labels == k])) < 2 for k in range(outcomes.n_classes)]
-    for name in limits:
-        if name.startswith("per_class."):
-            limits[name][lone] = np.nan
-    limits["pairwise_auc"][[lone[a] or lone[b] for a, b in pairs]] = np.nan
-    return points, limits
+def _left_out_note(n_left_out: int, n_kept: int, noun: str, is_scored: bool) -> str | None:
+    if not n_left_out:
+        return None
+    mixed = f"{n_left_out:,} of {n_left_out + n_kept:,} {noun}"
+    if is_scored:
+        return f"The score by subject leaves out {mixed}, for having slices of several classes."
+    verb = "has" if n_left_out == 1 else "have"
+    return f"There is no score by subject: {mixed} {verb} slices of several classes."
 
 
-def _all_scores(
-    outcomes: Outcomes, classes: Sequence[str], seed: int, counted_as: str
+def _unit_scores(
+    outcomes: Outcomes, classes: Sequence[str], seed: int, unit: Unit
 ) -> dict[str, Any]:
-    pairs = list(combinations(range(len(classes)), 2))
-    points, limits = _scores_and_limits(outcomes, pairs, seed)
-    confusion = confusion_matrix(outcomes)
-    details = _details(points, classes, pairs)
+    overall, by_class = all_scores(outcomes, seed)
+    pairwise: dict[str, dict[str, Estimate]] = {name: {} for name in classes}
+    for a, b in combinations(range(len(classes)), 2):
+        area = estimate([pair_auc(outcomes, a, b)])
+        pairwise[classes[a]][classes[b]] = pairwise[classes[b]][classes[a]] = area
+    details = {"per_class": dict(zip(classes, by_class, strict=True)), "pairwise_auc": pairwise}
+
+    values, confusion = _pick(details, "value"), confusion_matrix(outcomes)
     for name, support in zip(classes, confusion.sum(axis=1).tolist(), strict=True):
-        details["per_class"][name]["support"] = support
+        values["per_class"][name]["support"] = support
     return {
-        **_overall(points),
-        counted_as: len(outcomes),
+        **_pick(overall, "value"),
+        f"n_{unit}": len(outcomes),
         "n_groups": outcomes.n_groups,
+        "n_blocks": int(outcomes.blocks.max()) + 1,
         "classes": list(classes),
         "majority": _majority_scores(outcomes, classes),
-        **details,
+        **values,
         "confusion": confusion.tolist(),
-        "intervals": _overall(limits) | _details(limits, classes, pairs),
+        "intervals": _pick(overall | details, "interval"),
     }
 
 
 def _fold_scores(outcomes: Outcomes, seed: int) -> dict[str, Any]:
-    points, limits = _scores_and_limits(outcomes, [], seed)
+    overall, _ = all_scores(outcomes, seed)
     return {
-        **_overall(points),
+        **_pick(overall, "value"),
         "n_slices": len(outcomes),
         "n_groups": outcomes.n_groups,
-        "intervals": _overall(limits),
+        "intervals": _pick(overall, "interval"),
     }
-
-
-def _subject_scores(pooled: pd.DataFrame, classes: Sequence[str], seed: int) -> dict[str, Any]:
-    if pooled.empty:
-        return dict.fromkeys(OVERALL) | {"n_subjects": 0}
-    return _all_scores(Outcomes.from_table(pooled, classes), classes, seed, counted_as="n_subjects")
 
 
 def _majority_scores(outcomes: Outcomes, classes: Sequence[str]) -> dict[str, Any]:
     """Score a model that knows only how common each class is among these outcomes."""
     shares = np.bincount(outcomes.labels, minlength=len(classes)) / len(outcomes)
-    guess = Outcomes(
-        labels=outcomes.labels,
+    guess = replace(
+        outcomes,
         predicted=np.full(len(outcomes), shares.argmax()),
         probabilities=np.tile(shares, (len(outcomes), 1)),
-        groups=outcomes.groups,
+        blocks=np.zeros_like(outcomes.blocks),  # One block spares the intervals.
     )
-    return {"class": classes[int(shares.argmax())], **_overall(point_scores(guess, []))}
+    return {"class": classes[int(shares.argmax())], **_pick(all_scores(guess, 0)[0], "value")}
 
 
-def _plain(value: np.ndarray) -> Any:
-    return None if np.isnan(value).any() else (value + 0.0).tolist()  # adding 0 turns -0 into 0
-
-
-def _overall(scores: Scores) -> dict[str, Any]:
-    return {name: _plain(scores[name]) for name in OVERALL}
-
-
-def _details(scores: Scores, classes: Sequence[str], pairs: Pairs) -> dict[str, Any]:
-    by_class = {name.split(".")[1]: values for name, values in scores.items() if "." in name}
-    pairwise: dict[str, dict[str, Any]] = {name: {} for name in classes}
-    for (a, b), area in zip(pairs, scores["pairwise_auc"], strict=True):
-        pairwise[classes[a]][classes[b]] = pairwise[classes[b]][classes[a]] = _plain(area)
+def _pick(estimates: Mapping[str, Any], field: str) -> dict[str, Any]:
+    """The same nested keys, with one field of each `Estimate`."""
     return {
-        "per_class": {
-            name: {score: _plain(values[k]) for score, values in by_class.items()}
-            for k, name in enumerate(classes)
-        },
-        "pairwise_auc": pairwise,
+        name: getattr(item, field) if isinstance(item, Estimate) else _pick(item, field)
+        for name, item in estimates.items()
     }

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from slicewise_core.errors import SlicewiseError
+from slicewise_core.evaluation.intervals import Rate
 
 
 def probability_columns(classes: Sequence[str]) -> list[str]:
@@ -31,6 +33,10 @@ def _class_numbers(column: pd.Series, classes: Sequence[str]) -> np.ndarray:
     return numbers.astype(np.int64)
 
 
+def _numbered(column: pd.Series) -> np.ndarray:
+    return pd.factorize(column, use_na_sentinel=False)[0]
+
+
 @dataclass(frozen=True)
 class Outcomes:
     """What was true and what was predicted for N slices (or subjects) and K classes."""
@@ -39,6 +45,8 @@ class Outcomes:
     predicted: np.ndarray  # (N,) class numbers
     probabilities: np.ndarray  # (N, K) float64
     groups: np.ndarray  # (N,) group numbers from 0, without gaps
+    blocks: np.ndarray  # (N,) the same for the blocks, which intervals take to be independent
+    folds: np.ndarray  # (N,) the same for the model that predicted each row
 
     @classmethod
     def from_table(cls, predictions: pd.DataFrame, classes: Sequence[str]) -> "Outcomes":
@@ -50,11 +58,16 @@ class Outcomes:
                 "Some predicted probabilities are not numbers. If training diverged, "
                 "lower the learning rate."
             )
+        groups = _numbered(predictions["group"])
         return cls(
             labels=_class_numbers(predictions["label"], classes),
             predicted=_class_numbers(predictions["prediction"], classes),
             probabilities=probabilities.clip(0, 1),
-            groups=pd.factorize(predictions["group"], use_na_sentinel=False)[0],
+            groups=groups,
+            blocks=_numbered(predictions["block"]) if "block" in predictions else groups,
+            folds=_numbered(predictions["fold"])
+            if "fold" in predictions
+            else np.zeros_like(groups),
         )
 
     def __len__(self) -> int:
@@ -76,3 +89,13 @@ class Outcomes:
     def confidence(self) -> np.ndarray:
         """The probability of the predicted class, which a hard vote need not rank first."""
         return self.probabilities[np.arange(len(self)), self.predicted]
+
+    @cached_property
+    def rows_by_fold(self) -> list[np.ndarray]:
+        order = np.argsort(self.folds, kind="stable")
+        return np.split(order, np.bincount(self.folds).cumsum()[:-1])
+
+    def rate(self, hits: np.ndarray, among: np.ndarray | None = None) -> Rate | None:
+        """The mean of (N,) `hits` over all rows, or over those that `among` marks or weighs."""
+        weights = np.ones(len(self)) if among is None else among
+        return Rate.of(np.bincount(self.blocks, hits * weights), np.bincount(self.blocks, weights))

@@ -7,6 +7,9 @@ import pandas as pd
 
 from slicewise_core.evaluation.outcomes import probability_columns, require_columns
 
+# Subjects of one class only are often the plain cases, so they cannot speak for many others.
+MAX_LEFT_OUT = 0.2
+
 
 def _text(predictions: pd.DataFrame, column: str) -> np.ndarray:
     if column not in predictions:
@@ -23,18 +26,25 @@ def subject_keys(predictions: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def is_representative(predictions: pd.DataFrame) -> bool:
+    """Tell whether every class keeps most of its subjects once those of several are left out."""
+    labelled = subject_keys(predictions).assign(label=_text(predictions, "label")).drop_duplicates()
+    left_out = labelled.duplicated(["subject", "inferred"], keep=False)
+    return bool(left_out.groupby(labelled["label"]).mean().max() <= MAX_LEFT_OUT)
+
+
 def pool_subjects(predictions: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
     """Average the probabilities of each subject's slices, and predict the likeliest class.
 
     Slices with neither subject nor group are left out, and so are subjects whose label varies.
 
     Returns:
-        The columns subject, inferred, slices, prediction and p_<class>, and those of label, group
-        and fold that `predictions` has. The fold is blank for a subject that lies in several.
+        The columns subject, inferred, slices, prediction and p_<class>, and those of label, group,
+        block and fold that `predictions` has. The fold is blank for a subject that lies in several.
     """
     columns = probability_columns(classes)
     require_columns(predictions, columns)
-    carried = [name for name in ("label", "group", "fold") if name in predictions]
+    carried = [name for name in ("label", "group", "block", "fold") if name in predictions]
     table = subject_keys(predictions).join(predictions[columns + carried].reset_index(drop=True))
     subjects = table[table["subject"] != ""].groupby(["subject", "inferred"], sort=False)
 

@@ -2,27 +2,63 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
-from slicewise_core.errors import SlicewiseError
+from scripts.check_intervals import POPULATIONS, measure
 from slicewise_core.evaluation import intervals
-from slicewise_core.evaluation.intervals import bootstrap_intervals, paired_test
+from slicewise_core.evaluation.intervals import Rate, bootstrap_estimates, estimate
+from slicewise_core.evaluation.metrics import evaluate
+
+
+def limits(labels, predicted):
+    table = pd.DataFrame({"label": list(labels), "prediction": list(predicted)})
+    p_a = np.where(table.prediction == "a", 0.9, 0.1)
+    return evaluate(table.assign(group=table.index, p_a=p_a, p_b=1 - p_a), ["a", "b"])["intervals"]
+
+
+@pytest.mark.parametrize(("hits", "tries"), [(6, 6), (0, 3), (1, 2), (17, 20), (900, 1000)])
+@pytest.mark.parametrize("slices", [1, 16])
+def test_groups_that_err_as_one_get_the_exact_binomial_interval(hits, tries, slices):
+    rate = Rate.of(slices * (np.arange(tries) < hits), np.full(tries, slices))
+    assert estimate([rate]).interval == pytest.approx(stats.binomtest(hits, tries).proportion_ci())
+
+
+def test_six_of_six_is_no_certainty():
+    found = limits("aaabbb", "aaabbb")
+    assert found["accuracy"] == pytest.approx([0.541, 1], abs=0.001)
+    assert found["balanced_accuracy"][0] < 0.55 and found["roc_auc"][0] < 0.55
+
+
+def test_a_rare_class_that_was_never_found_keeps_balanced_accuracy_down():
+    low, high = limits("a" * 97 + "bbb", "a" * 100)["balanced_accuracy"]
+    assert high == pytest.approx((1 + stats.binomtest(0, 3).proportion_ci().high) / 2)
+    assert low < 0.5
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Very unequal groups that err as one", "Perfect but for one patient in ten", "A rare class"],
+)
+def test_intervals_hold_the_truth_with_ten_groups(name):
+    population = POPULATIONS[name]
+    results = measure(population, 10, 250, population.truth(10_000))
+    assert len(results) == 9
+    assert {score: share for score, (share, _) in results.items() if share < 0.93} == {}
+
+
+def test_intervals_are_not_needlessly_wide_on_a_large_set():
+    population = POPULATIONS["One slice each"]
+    results = measure(population, 2000, 200, population.truth(50_000))
+    assert max(width for _, width in results.values()) < 1.25
 
 
 def interval_of_mean(values, groups):
     def mean(weights):
         return {"mean": weights @ values / weights.sum(axis=-1)}
 
-    return bootstrap_intervals(mean, mean(np.ones(len(values))), groups, seed=0)["mean"]
+    return bootstrap_estimates(mean, {"mean": values.mean()}, groups, seed=0)["mean"].interval
 
 
-def predictions(correct, groups, labels="a"):
-    table = pd.DataFrame({"group": groups, "label": labels, "slice": 0})
-    other = table.label.map({"a": "b", "b": "a"})
-    return table.assign(path=table.index.map(str), prediction=table.label.where(correct, other))
-
-
-def test_the_interval_matches_scipy():
+def test_the_bootstrap_matches_scipy():
     values = np.random.default_rng(0).exponential(size=200)
     expected = stats.bootstrap((values,), np.mean, method="percentile", rng=0).confidence_interval
     assert interval_of_mean(values, np.arange(200)) == pytest.approx(expected, abs=0.02)
@@ -39,53 +75,3 @@ def test_chunking_changes_nothing(monkeypatch):
     whole = interval_of_mean(values, groups)
     monkeypatch.setattr(intervals, "_WEIGHTS_PER_CHUNK", 50 * 300)
     assert interval_of_mean(values, groups) == pytest.approx(whole)
-
-
-def test_with_single_slices_the_paired_test_is_mcnemars():
-    a, b = np.random.default_rng(0).random((2, 200)) < [[0.85], [0.75]]
-    groups = np.arange(200)
-    result = paired_test(predictions(a, groups), predictions(b, groups).sample(frac=1))
-    exact = stats.binomtest((a & ~b).sum(), (a != b).sum()).pvalue
-    assert result["p_value"] == pytest.approx(exact, abs=0.01)
-    assert result["difference"] == pytest.approx(a.mean() - b.mean())
-    expected = stats.bootstrap((1.0 * a - b,), np.mean, method="percentile", rng=0)
-    assert result["interval"] == pytest.approx(expected.confidence_interval, abs=0.015)
-
-
-@pytest.mark.parametrize(
-    ("metric", "oracle"),
-    [("accuracy", accuracy_score), ("balanced_accuracy", balanced_accuracy_score)],
-)
-def test_the_paired_test_matches_swapping_whole_groups_in_every_way(metric, oracle):
-    rng = np.random.default_rng(1)
-    groups = np.repeat(np.arange(6), [9, 3, 5, 8, 2, 6])
-    labels = np.where(groups < 4, "a", "b")
-    a, b = (predictions(rng.random(33) < share, groups, labels) for share in (0.8, 0.55))
-
-    def difference(swaps):
-        swapped = (swaps >> groups) & 1
-        first = np.where(swapped, b.prediction, a.prediction)
-        second = np.where(swapped, a.prediction, b.prediction)
-        return oracle(labels, first) - oracle(labels, second)
-
-    differences = np.array([difference(swaps) for swaps in range(2**6)])
-    result = paired_test(a, b, metric=metric)
-    assert result["difference"] == pytest.approx(differences[0])
-    exact = np.mean(np.abs(differences) >= abs(differences[0]) - 1e-12)
-    assert result["p_value"] == pytest.approx(exact, abs=0.015)
-
-
-def test_one_group_proves_nothing():
-    groups = np.zeros(50)
-    result = paired_test(predictions(groups == 0, groups), predictions(groups == 1, groups))
-    assert (result["difference"], result["interval"], result["p_value"]) == (1, None, 1)
-
-
-def test_a_model_ties_with_itself_and_needs_the_same_slices():
-    table = predictions(np.arange(20) % 3 > 0, np.arange(20))
-    result = paired_test(table, table)
-    assert (result["difference"], result["interval"], result["p_value"]) == (0, [0, 0], 1)
-    with pytest.raises(SlicewiseError, match="same slices"):
-        paired_test(table, table[1:])
-    with pytest.raises(SlicewiseError, match="balanced_accuracy"):
-        paired_test(table, table, metric="f1")

@@ -3,14 +3,14 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import softmax
+from scipy.special import expit, softmax
 from sklearn import metrics as sk
 from sklearn.dummy import DummyClassifier
 
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.metrics import OVERALL, evaluate, pool_subjects
 from slicewise_core.evaluation.outcomes import Outcomes
-from slicewise_core.evaluation.scores import point_scores, weighted_scores
+from slicewise_core.evaluation.ranking import FALSE_ALARMS, roc_curve
 
 CLASSES = ["AD", "MCI", "NC"]
 COLUMNS = [f"p_{name}" for name in CLASSES]
@@ -81,19 +81,6 @@ def test_majority_matches_a_dummy_classifier():
     assert majority["class"] == table.label.mode()[0]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_weights_score_like_repeated_rows(seed):
-    table = scored(seed)
-    pairs = [(0, 1), (0, 2), (1, 2)]
-    counts = np.random.default_rng(seed).poisson(1, (3, len(table)))
-    counts[2, table.label == "AD"] = 0
-    together = weighted_scores(Outcomes.from_table(table, CLASSES), pairs, counts.astype(float))
-    for row, repeats in enumerate(counts):
-        repeated = Outcomes.from_table(table.loc[table.index.repeat(repeats)], CLASSES)
-        for name, value in point_scores(repeated, pairs).items():
-            np.testing.assert_allclose(together[name][row], value, atol=1e-6, err_msg=name)
-
-
 def test_every_score_lies_in_its_interval_and_the_seed_fixes_them():
     table = scored()
     metrics = evaluate(table, CLASSES)
@@ -126,12 +113,49 @@ def test_one_group_has_no_interval(rows):
     assert all(metrics["intervals"][name] is None for name in OVERALL)
 
 
-def test_a_class_in_one_group_has_no_interval():
+def test_a_class_in_one_group_says_next_to_nothing():
     table = scored()
-    table.loc[table.label == "AD", "group"] = "one"
-    limits = evaluate(table, CLASSES)["intervals"]
-    assert limits["per_class"]["AD"]["recall"] is limits["pairwise_auc"]["NC"]["AD"] is None
-    assert None not in (limits["per_class"]["NC"]["recall"], limits["pairwise_auc"]["NC"]["MCI"])
+    table.loc[table.label == "AD", ["group", "prediction"]] = "one", "AD"
+    limits = evaluate(table, CLASSES)["intervals"]["per_class"]
+    assert limits["AD"]["recall"] == pytest.approx([0.025, 1])
+
+
+def test_intervals_take_blocks_as_the_independent_units():
+    table = scored().assign(block=np.arange(120) // 12)
+    metrics = evaluate(table, CLASSES)
+    assert metrics["intervals"] == evaluate(table.assign(group=table.block), CLASSES)["intervals"]
+    assert (metrics["n_groups"], metrics["n_blocks"], metrics["subjects"]["n_blocks"]) == (
+        40,
+        10,
+        10,
+    )
+
+
+def test_auc_over_folds_does_not_mix_their_scales():
+    positive = np.tile([0, 1], 40)
+    folds = np.repeat([0, 1], 40)
+    p_b = expit(positive + np.random.default_rng(0).normal(size=80) + 6 * folds - 3)
+    table = pd.DataFrame({"p_a": 1 - p_b, "p_b": p_b, "fold": folds, "prediction": "a"})
+    table = table.assign(label=np.where(positive, "b", "a"), group=range(80), subject=range(80))
+    within = np.mean([sk.roc_auc_score(positive[folds == n], p_b[folds == n]) for n in (0, 1)])
+    assert within > sk.roc_auc_score(positive, p_b) + 0.1
+    metrics = evaluate(table, ["a", "b"])
+    areas = [metrics["roc_auc"], metrics["pairwise_auc"]["a"]["b"], metrics["subjects"]["roc_auc"]]
+    assert areas == pytest.approx([within] * 3)
+    curve = roc_curve(Outcomes.from_table(table, ["a", "b"]), 1)
+    assert np.trapezoid(curve, FALSE_ALARMS) == pytest.approx(within, abs=0.005)
+    assert evaluate(table.assign(fold=positive), ["a", "b"])["roc_auc"] is None
+
+
+@pytest.mark.parametrize("mixed", ["most", "the rare class"])
+def test_an_unrepresentative_remainder_of_subjects_is_not_scored(mixed):
+    table = scored(groups=22).assign(label="NC", subject=lambda table: table.group)
+    n_mixed = 21 if mixed == "most" else 2
+    table.loc[np.arange(n_mixed) * 3, "label"] = "AD"
+    subjects = evaluate(table, CLASSES)["subjects"]
+    assert [subjects[name] for name in OVERALL] == [None] * len(OVERALL)
+    assert (subjects["n_subjects"], subjects["n_left_out"]) == (22 - n_mixed, n_mixed)
+    assert f"no score by subject: {n_mixed} of 22 subjects" in subjects["note"]
 
 
 def test_the_prediction_column_counts_even_where_it_is_not_the_likeliest():
@@ -161,6 +185,7 @@ def test_subjects_pool_means_and_leave_out_varying_labels():
     expected = overall_by_scikit_learn(kept.label.first(), means.idxmax(axis=1).str[2:], means)
     counts = {"n_subjects": 39, "n_left_out": 1, "n_inferred": 20}
     assert_holds(evaluate(table, CLASSES)["subjects"], expected | counts)
+    assert "leaves out 1 of 40 groups" in evaluate(table, CLASSES)["subjects"]["note"]
 
 
 def test_subjects_that_share_a_group_are_resampled_together():

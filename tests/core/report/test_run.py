@@ -109,7 +109,6 @@ def test_unseen_slices_lead(report):
     page = report(table, classes, {"unseen": unseen})
     assert re.search("<b>(.*?)</b>", page)[1] == percent(unseen["accuracy"])
     assert page.index("14 slices") < page.index("On all 120 slices")
-    assert "only 7 groups" in page
 
 
 def test_the_surest_mistakes_are_shown_but_one_group_does_not_fill_the_gallery(report):
@@ -125,7 +124,7 @@ def test_the_surest_mistakes_are_shown_but_one_group_does_not_fill_the_gallery(r
 
 @pytest.mark.parametrize(
     ("rows", "skill", "sentence"),
-    [(1, 1, "all one group"), (20, 99, "as low as 69.2%"), (120, 0, "not clearly better")],
+    [(1, 1, "all one group"), (20, 99, "69.2–100.0%"), (120, 0, "not clearly better")],
 )
 def test_weak_evidence_is_called_out(report, rows, skill, sentence):
     assert sentence in report(scored(["a", "b"], rows, skill), ["a", "b"])
@@ -133,7 +132,7 @@ def test_weak_evidence_is_called_out(report, rows, skill, sentence):
 
 def test_no_subject_can_be_pooled(report):
     table = scored(["a", "b"]).assign(label=["a", "b"] * 60)
-    assert "60 subjects are left out" in report(table, ["a", "b"])
+    assert "no score by subject: 60 of 60 groups" in report(table, ["a", "b"])
 
 
 def test_with_many_classes_the_weakest_get_the_colours():
