@@ -1,24 +1,29 @@
 """Downloading public data sets."""
 
+import logging
 import tempfile
 import zipfile
 import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+from slicewise.workflows.fetch import cheng
 from slicewise_core.errors import SlicewiseError
 
+logger = logging.getLogger(__name__)
+
 KAGGLE = "https://www.kaggle.com"
+FIGSHARE = "https://ndownloader.figshare.com"
 
 _MAX_UNPACKED_BYTES = 20 * 2**30
 _NO_LICENCE = "Not known to us; read the data set's page"
 
 
 class PublicSet(NamedTuple):
-    """A data set on Kaggle.
+    """A data set that anyone may download.
 
     Attributes:
-        handle: Its `owner/name`.
+        handle: Its `owner/name` on Kaggle, or its DOI.
         folders: The only folders to unpack, where others would be taken for classes.
         source: What to give as the source, relative to the unpacked folder.
     """
@@ -32,10 +37,19 @@ class PublicSet(NamedTuple):
 
     @property
     def page(self) -> str:
-        return f"{KAGGLE}/datasets/{self.handle}"
+        is_doi = self.handle.startswith("10.")
+        return f"https://doi.org/{self.handle}" if is_doi else f"{KAGGLE}/datasets/{self.handle}"
 
 
+_CHENG = PublicSet(
+    "10.6084/m9.figshare.1512427",
+    "Glioma, meningioma or pituitary tumour, with patient IDs, masks and folds",
+    "Jun Cheng",
+    "CC BY 4.0",
+    source="manifest.csv",
+)
 PUBLIC_SETS = {
+    "tumor-patients": _CHENG,
     "tumor-type": PublicSet(
         "sartajbhuvaji/brain-tumor-classification-mri",
         "Glioma, meningioma, pituitary or no tumour, in training and testing folders",
@@ -55,12 +69,6 @@ PUBLIC_SETS = {
         "Ahmed Hamada",
         _NO_LICENCE,
         folders=("yes/", "no/"),
-    ),
-    "dementia": PublicSet(
-        "tourist55/alzheimers-dataset-4-class-of-images",
-        "Four stages of dementia, with many slices of each unnamed subject",
-        "Kaggle user tourist55",
-        "Quoted as ODbL",
     ),
     "stroke": PublicSet(
         "turkertuncer/multimodal-stroke-image-dataset",
@@ -99,7 +107,7 @@ def fetch(name: str, out: Path | str) -> Fetched:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
             unpacked = Path(scratch, "unpacked")
-            _unpack(_download(public, Path(scratch)), public, unpacked)
+            (_from_figshare if public is _CHENG else _from_kaggle)(public, Path(scratch), unpacked)
             if folder.exists():  # It may be the working directory, so it stays.
                 for child in unpacked.iterdir():
                     child.rename(folder / child.name)
@@ -110,20 +118,35 @@ def fetch(name: str, out: Path | str) -> Fetched:
     return Fetched(folder, folder / public.source, public.credit, public.licence, public.page)
 
 
-def _download(public: PublicSet, scratch: Path) -> Path:
+def _from_kaggle(public: PublicSet, scratch: Path, target: Path) -> None:
+    url = f"{KAGGLE}/api/v1/datasets/download/{public.handle}"
+    _unpack(_download(url, public, scratch), public, target)
+
+
+def _from_figshare(public: PublicSet, scratch: Path, target: Path) -> None:
+    for place, number in enumerate(cheng.ARCHIVES, 1):
+        logger.info("Downloading part %d of %d", place, len(cheng.ARCHIVES))
+        _unpack(_download(f"{FIGSHARE}/files/{number}", public, scratch), public, scratch / "mat")
+    folds = _download(f"{FIGSHARE}/files/{cheng.FOLDS}", public, scratch)
+    try:
+        cheng.convert(scratch / "mat", folds, target)
+    except (KeyError, ValueError, OSError) as error:
+        raise _refusal(public, f"its files could not be converted ({error})") from error
+
+
+def _download(url: str, public: PublicSet, scratch: Path) -> Path:
     import pooch
     import requests
 
-    archive = scratch / "download.zip"
-    # Kaggle serves the latest version, so no checksum is fixed. The archive has its own CRCs.
-    url = f"{KAGGLE}/api/v1/datasets/download/{public.handle}"
+    file = scratch / "download"
+    # Kaggle serves the latest version, so no checksum is fixed. A zip archive has its own CRCs.
     try:
-        pooch.HTTPDownloader(chunk_size=2**20, timeout=60)(url, str(archive), None)
+        pooch.HTTPDownloader(chunk_size=2**20, timeout=60)(url, str(file), None)
     except requests.RequestException as error:
         answer = error.response
         cause = "the connection failed" if answer is None else f"HTTP {answer.status_code}"
         raise _refusal(public, cause) from error
-    return archive
+    return file
 
 
 def _unpack(file: Path, public: PublicSet, target: Path) -> None:
