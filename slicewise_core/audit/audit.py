@@ -3,11 +3,10 @@
 from collections import Counter
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import torch
 
 from slicewise_core.audit.findings import findings, verdict
+from slicewise_core.audit.manifest import training_manifest
 from slicewise_core.audit.offenders import (
     copy_clusters,
     describe_row,
@@ -18,15 +17,17 @@ from slicewise_core.audit.offenders import (
 from slicewise_core.audit.probes import Probes
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.splitting.groups import Grouping
-from slicewise_core.splitting.overlap import shares_value
+
+__all__ = ["full_audit", "short_audit", "training_manifest"]
 
 _LEAK_KINDS = ("identical", "near_copy", "subject", "inferred")
 
 
 def short_audit(slices: SliceSet, grouping: Grouping) -> dict[str, Any]:
-    """The counts and the header shortcut, with `findings` in words: the form for a run's report."""
+    """The counts and the scores that need no image, with `findings` in words, for a run."""
     audit, _ = _count(slices, grouping)
-    audit["scores"] = {"headers": Probes(slices, grouping, seed=0).headers()}
+    probes = Probes(slices, grouping, seed=0)
+    audit["scores"] = {"headers": probes.headers(), **probes.covariates()}
     return {"findings": findings(audit), **audit}
 
 
@@ -38,6 +39,7 @@ def full_audit(
     probes = Probes(slices, grouping, seed)
     audit["scores"] = {
         "headers": probes.headers(),
+        **probes.covariates(),
         "outline": probes.outline(device),
         "random_split": probes.thumbnails(grouped=False),
         "grouped_split": probes.thumbnails(grouped=True),
@@ -58,39 +60,6 @@ def full_audit(
         **audit,
         "offenders": describe(offenders),
     }
-
-
-def training_manifest(slices: SliceSet, grouping: Grouping) -> pd.DataFrame:
-    """List every slice with its group, in a form that trains without a leak."""
-    table = slices.table
-    manifest = pd.DataFrame({"path": table["file"], "label": table["label"]})
-    manifest["group"] = grouping.groups
-    if table["is_volume"].any():
-        manifest["slice"] = table["slice"]
-    if table["mask"].ne("").any():
-        manifest["mask"] = table["mask"]
-    if (split := _sealed_split(table, grouping.groups)) is not None:
-        manifest["split"] = split
-    return manifest
-
-
-def _sealed_split(table: pd.DataFrame, groups: np.ndarray) -> np.ndarray | None:
-    """Blank the split of the slices that leak, which makes training drop them.
-
-    Returns `None` if there is no test part, or if that would cost a class half its training part.
-    """
-    split = table["split"].to_numpy(dtype=object, copy=True)
-    if not (split == "test").any():
-        return None
-    was_training = pd.Series(split == "train")
-    for part, held_out in (("val", ["test"]), ("train", ["test", "val"])):
-        rows = np.flatnonzero(split == part)
-        split[rows[shares_value(groups, rows, np.flatnonzero(np.isin(split, held_out)))]] = ""
-    before, after = (
-        training.groupby(table["label"]).sum()
-        for training in (was_training, pd.Series(split == "train"))
-    )
-    return split if (after > before / 2).all() else None
 
 
 def _count(slices: SliceSet, grouping: Grouping) -> tuple[dict[str, Any], dict[str, Any]]:

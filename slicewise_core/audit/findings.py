@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from slicewise_core.audit.probes import Score, is_inflated, is_shortcut
+from slicewise_core.audit.probes import (
+    MAX_COVARIATES,
+    Score,
+    covariate_scores,
+    is_inflated,
+    is_shortcut,
+    worst_shortcuts,
+)
 
 Audit = dict[str, Any]
 
@@ -21,13 +28,21 @@ _SHORTCUTS = {
 
 def findings(audit: Audit) -> list[str]:
     """What a reader should know, worst first. The last sentence says where groups came from."""
-    return [*_leaks(audit), *_shortcuts(audit), *_flaws(audit), _provenance(audit["groups"])]
+    causes = [*_leaks(audit), *_shortcuts(audit), *_confounds(audit["scores"]), *_flaws(audit)]
+    return [*causes, _provenance(audit["groups"])]
 
 
 def verdict(audit: Audit) -> tuple[str, str]:
     """Return a status (`leaks`, `caution` or `clean`) and a sentence or two."""
-    shortcuts = [name for name in _SHORTCUTS if is_shortcut(audit["scores"][name])]
-    given_away = " and ".join("file headers" if n == "headers" else "outlines" for n in shortcuts)
+    scores = audit["scores"]
+    clues = {
+        "file headers": [scores["headers"]],
+        "outlines": [scores["outline"]],
+        "covariates": [*scores["covariates"].values(), scores["all_covariates"]],
+        "scanner tags": [scores["scanner"]],
+    }
+    shortcuts = [name for name, found in clues.items() if any(map(is_shortcut, found))]
+    given_away = " and ".join(shortcuts)
     also = f" Besides, {given_away} give the class away, which no split cures." * bool(shortcuts)
     for column, overlap in audit["overlap"].items():
         is_certain = overlap["leaking"] > overlap["inferred"]
@@ -88,6 +103,23 @@ def _shortcuts(audit: Audit) -> list[str]:
         for name, (clue, meaning) in _SHORTCUTS.items()
         if is_shortcut(audit["scores"].get(name))
     ]
+
+
+def _confounds(scores: dict[str, Any]) -> list[str]:
+    sentences = [
+        f"Confound: with no image, {name} can score {_describe_score(score)}."
+        for name, score in worst_shortcuts(covariate_scores(scores)).items()
+    ]
+    if sentences:
+        sentences[-1] += (
+            " Unless a column is a result of the disease or of its diagnosis, match the classes on "
+            "it, or a model may learn it instead."
+        )
+    if skipped := scores["covariates_skipped"]:
+        sentences.append(
+            f"Only the first {MAX_COVARIATES} covariates were scored, and {skipped:,} were not."
+        )
+    return sentences
 
 
 def _describe_score(score: Score) -> str:

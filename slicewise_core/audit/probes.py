@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from slicewise_core.audit.covariates import encode_covariates
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.evaluation.intervals import estimate
 from slicewise_core.evaluation.outcomes import Outcomes
@@ -15,28 +16,31 @@ from slicewise_core.splitting.groups import Grouping
 from slicewise_core.splitting.stratify import stratified_parts
 
 MAX_SLICES = 4000
+MAX_COVARIATES = 30
 _FOLDS = 5
+_SHORTCUTS_NAMED = 4
 _COMPONENTS = 64
 
 Score = dict[str, Any]
 
 
 class Probes:
-    """Cross-validated scores on one sample of whole groups.
+    """Cross-validated scores on one sample of whole blocks.
 
-    Classes with a single group are left out. Where fewer than two remain, every score is `None`.
+    Classes with a single block are left out. Where fewer than two remain, every score is `None`.
     """
 
     def __init__(self, slices: SliceSet, grouping: Grouping, seed: int) -> None:
         labels = slices.table["label"].to_numpy(dtype=object)
         self.rng, self.seed = np.random.default_rng(seed), seed
-        rows = _sample(labels, grouping.groups, self.rng)
-        groups_in_class = pd.Series(grouping.groups[rows]).groupby(labels[rows]).nunique()
+        rows = _sample(labels, grouping.blocks, self.rng)
+        groups_in_class = pd.Series(grouping.blocks[rows]).groupby(labels[rows]).nunique()
         rows = rows[groups_in_class[labels[rows]].to_numpy() > 1]
 
         self.table, self.prints = slices.table.iloc[rows], grouping.fingerprints[rows]
+        self.columns = slices.covariates.iloc[rows]
         self.labels, self.classes = pd.factorize(labels[rows], sort=True)
-        self.groups = pd.factorize(grouping.groups[rows], sort=True)[0]
+        self.groups = pd.factorize(grouping.blocks[rows], sort=True)[0]
         self.grouped_folds = stratified_parts(self.labels, self.groups, [1] * _FOLDS, self.rng)
 
     def headers(self) -> Score | None:
@@ -52,6 +56,30 @@ class Probes:
         )
         features = self.table[["width", "height", "file_bytes"]].to_numpy(dtype=np.float64)
         return self._score(forest, features, self.grouped_folds)
+
+    def covariates(self) -> dict[str, Any]:
+        """Score each of the user's `covariates`, then `all_covariates` and the `scanner` tags.
+
+        The last two name their `columns`, and are `None` where there are too few.
+        """
+        from sklearn.linear_model import LogisticRegression
+
+        def score(names: list[str]) -> Score | None:
+            model = LogisticRegression(class_weight="balanced", max_iter=1000)
+            features = np.hstack([encoded[name] for name in names])
+            found = self._score(model, features, self.grouped_folds)
+            return found and found | {"columns": names}
+
+        encoded = encode_covariates(self.columns, self.groups) if len(self.classes) > 1 else {}
+        tags = [name for name in encoded if name.startswith("scanner_")]
+        given = [name for name in encoded if name not in tags]
+        given, skipped = given[:MAX_COVARIATES], given[MAX_COVARIATES:]
+        return {
+            "covariates": {name: score([name]) for name in given},
+            "all_covariates": score(given) if len(given) > 1 else None,
+            "scanner": score(tags) if tags else None,
+            "covariates_skipped": len(skipped),
+        }
 
     def outline(self, device: torch.device) -> Score | None:
         """Score the quick model on the head's filled outline."""
@@ -113,12 +141,50 @@ class Probes:
         }
 
 
+def covariate_scores(scores: dict[str, Any]) -> dict[str, Score]:
+    """An audit's scores from covariates and scanner tags, by what they come from, in words."""
+    named = {f"the column {name!r}": score for name, score in scores.get("covariates", {}).items()}
+    if together := scores.get("all_covariates"):
+        named[f"the {len(together['columns'])} columns together"] = together
+    if scanner := scores.get("scanner"):
+        tags = ", ".join(name.removeprefix("scanner_") for name in scanner["columns"])
+        named[f"the scanner's tags ({tags})"] = scanner
+    return named
+
+
+def imageless_scores(scores: dict[str, Any]) -> dict[str, Score]:
+    """`covariate_scores`, and that of the file headers."""
+    headers = {"width, height and file size": scores["headers"]} if scores.get("headers") else {}
+    return covariate_scores(scores) | headers
+
+
 def is_shortcut(score: Score | None) -> bool:
     """Tell whether a score lies well above chance, overall or for one class against the rest."""
     if score is None:
         return False
     clear_of_chance = score["interval"][0] > score["chance"] + 0.15 * (1 - score["chance"])
     return bool(clear_of_chance or score["easiest_class"]["interval"][0] > 0.7)
+
+
+def worst_shortcuts(named: dict[str, Score]) -> dict[str, Score]:
+    """The few highest scores that are well above chance, but for those that add nothing.
+
+    Columns together add nothing if one of them scores nearly as much alone.
+    """
+    flagged = {name: score for name, score in named.items() if is_shortcut(score)}
+    alone = {
+        score["columns"][0]: score["balanced_accuracy"]
+        for score in flagged.values()
+        if len(score.get("columns", ())) == 1
+    }
+
+    def adds_something(score: Score) -> bool:
+        columns = score.get("columns", ())
+        best = max((alone.get(name, 0) for name in columns), default=0)
+        return len(columns) < 2 or score["balanced_accuracy"] > best + 0.03
+
+    ranked = sorted(flagged.items(), key=lambda item: -item[1]["balanced_accuracy"])
+    return dict([item for item in ranked if adds_something(item[1])][:_SHORTCUTS_NAMED])
 
 
 def is_inflated(random: Score | None, grouped: Score | None) -> bool:

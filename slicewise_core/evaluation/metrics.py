@@ -31,8 +31,8 @@ def evaluate(
     """Score predictions by slice, by fold and by subject, each with 95% intervals.
 
     Args:
-        predictions: The columns label, prediction, group and p_<class>; subject, block and fold
-            if known.
+        predictions: The columns label, prediction, group and p_<class>; subject, block, fold and
+            unfamiliar if known.
         classes: The model's classes, which need not all occur.
         seed: Fixes the intervals of log loss and calibration error.
         operating_point: What `choose_operating_point` gave on validation data; with a fold column,
@@ -48,6 +48,8 @@ def evaluate(
         return scores | {"operating_point": at_point} if at_point else scores
 
     metrics = score(predictions, "slices")
+    if "unfamiliar" in predictions:
+        metrics["n_unfamiliar"] = int(predictions["unfamiliar"].eq(True).sum())
     if "fold" in predictions:
         folds = dict(list(predictions.groupby(predictions["fold"].astype(str))))
         metrics["folds"] = {

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from slicewise_core.audit.probes import is_inflated, is_shortcut
+from slicewise_core.audit.probes import covariate_scores, is_inflated, is_shortcut
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.report.page import render, thumbnail_uri
 from slicewise_core.splitting.groups import Grouping
@@ -64,6 +64,7 @@ def audit_page(
             "outline": is_shortcut(scores["outline"]),
             "random_split": is_inflated(scores["random_split"], scores["grouped_split"]),
         },
+        covariates=[(name, s, is_shortcut(s)) for name, s in covariate_scores(scores).items()],
         leaks=leaks,
         conflicts=gallery([most_different(c, "label") for c in offenders["conflicts"]], 12),
         copies=gallery([most_different(c, "pixel_hash") for c in offenders["copies"]]),

@@ -56,14 +56,15 @@ def data_uri(media_type: str, content: io.BytesIO) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
-def figure_uri(figure: "Figure") -> str:
-    """A figure as an SVG data URI. Its text stays text, drawn in the browser's fonts."""
+def figure_svg(figure: "Figure") -> str:
+    """A figure as an `<svg>` element. Its text stays text, drawn in the viewer's fonts."""
     import matplotlib
 
-    content = io.BytesIO()
+    content = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "slicewise"}):
         figure.savefig(content, format="svg", metadata={"Date": None}, transparent=True)
-    return data_uri("image/svg+xml", content)
+    document = content.getvalue()
+    return document[document.index("<svg") :]
 
 
 def thumbnail_uri(pixels: np.ndarray) -> str:

@@ -4,6 +4,7 @@ Names that come from users never reach matplotlib, which would read `$x$` as mat
 lack most scripts' glyphs: titles and legends are returned as text, for the page to set.
 """
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,15 +13,14 @@ from typing import Any
 import matplotlib.style
 import numpy as np
 import pandas as pd
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
-from torchmetrics.functional.classification import binary_roc
 
 from slicewise_core.evaluation.calibration import coverage_curve, reliability_bins
 from slicewise_core.evaluation.outcomes import Outcomes
-from slicewise_core.report.page import decimal, figure_uri, percent
+from slicewise_core.evaluation.ranking import FALSE_ALARMS, roc_curve
+from slicewise_core.report.page import data_uri, decimal, figure_svg, percent
 
 # The Okabe-Ito colours, which stay distinct to colour-blind readers.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -49,20 +49,27 @@ _UNIT_RANGE = (-0.03, 1.03)
 class Plot:
     title: str
     caption: str = ""
-    uri: str = ""
     legend: list[tuple[str, str]] = field(default_factory=list)  # (colour, text)
+    svg: str = ""
+    width: float = 0  # in points, as is the height
+    height: float = 0
+
+    @property
+    def uri(self) -> str:
+        return data_uri("image/svg+xml", io.BytesIO(self.svg.encode()))
 
 
 @contextmanager
 def drawing(plot: Plot, x_label: str, y_label: str, height: float = 3.0) -> Iterator[Axes]:
-    """Yield axes whose picture becomes `plot.uri`. Fixed margins spare a slow layout pass."""
+    """Yield axes whose picture becomes `plot.svg`. Fixed margins spare a slow layout pass."""
     with matplotlib.style.context(_STYLE, after_reset=True):
         figure = Figure(figsize=(3.4, height))
         axes = figure.add_axes((0.18, 0.42 / height, 0.78, 1 - 0.52 / height))
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.locator_params(nbins=5, steps=[1, 2, 2.5, 5, 10])
         yield axes
-        plot.uri = figure_uri(figure)
+        plot.svg = figure_svg(figure)
+        plot.width, plot.height = (72 * figure.get_size_inches()).round(1).tolist()
 
 
 def _in_percent(axes: Axes) -> None:
@@ -76,9 +83,11 @@ def _diagonal(axes: Axes) -> None:
     _in_percent(axes)
 
 
-def roc_plot(outcomes: Outcomes, classes: Sequence[str], per_class: dict[str, Any]) -> Plot:
+def roc_plot(
+    outcomes: Outcomes, classes: Sequence[str], per_class: dict[str, Any], title: str = "ROC curves"
+) -> Plot:
     """Each class against the rest. Where colours run out, the weakest classes get them."""
-    plot = Plot("ROC curves", "Each class against the rest. The dashed line is chance.")
+    plot = Plot(title, "Each class against the rest. The dashed line is chance.")
     areas = {k: per_class[name]["roc_auc"] for k, name in enumerate(classes)}
     drawn = [k for k, area in areas.items() if area is not None]
     coloured = sorted(sorted(drawn, key=areas.__getitem__)[: len(COLOURS)])
@@ -86,17 +95,15 @@ def roc_plot(outcomes: Outcomes, classes: Sequence[str], per_class: dict[str, An
     plot.legend = [(colours[k], f"{classes[k]} (AUC {decimal(areas[k])})") for k in coloured]
     if len(drawn) > len(coloured):
         plot.legend.append((GREY, f"{len(drawn) - len(coloured)} more, with higher AUC"))
+    if len(outcomes.rows_by_fold) > 1:
+        plot.caption += " Each curve is the mean of the folds' curves."
     if not drawn:
-        plot.caption = "There are no curves, because only one class is among these slices."
+        plot.caption = "There are no curves, because no model scored slices of two classes."
     with drawing(plot, "False alarms (1 − specificity)", "Recall") as axes:
         _diagonal(axes)
         for k in drawn:
-            false_alarms, recall, _ = binary_roc(
-                torch.tensor(outcomes.probabilities[:, k]),
-                torch.tensor(outcomes.labels == k).long(),
-            )
             style = {"color": colours[k], "zorder": 3} if k in colours else {"color": GREY}
-            axes.plot(false_alarms.numpy(), recall.numpy(), linewidth=1.3, **style)
+            axes.plot([0, *FALSE_ALARMS], [0, *roc_curve(outcomes, k)], linewidth=1.3, **style)
     return plot
 
 

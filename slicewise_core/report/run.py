@@ -1,14 +1,18 @@
 """A run's report.html."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from slicewise_core.audit.probes import is_shortcut
 from slicewise_core.evaluation.outcomes import Outcomes
+from slicewise_core.evaluation.subjects import pool_subjects
 from slicewise_core.files import write_text
+from slicewise_core.report.cautions import baselines, cautions
+from slicewise_core.report.exports import write_exports
 from slicewise_core.report.page import render, thumbnail_uri
 from slicewise_core.report.plots import coverage_plot, reliability_plot, roc_plot, training_plots
 
@@ -30,41 +34,59 @@ def write_run_report(
     findings: Sequence[str],
     history: pd.DataFrame,
     config: str,
+    about: Mapping[str, str] | None = None,
+    method: Sequence[str] = (),
+    exports: Path | None = None,
 ) -> None:
     """Write one HTML file that needs no network and no script.
 
     Args:
         path: The file to write.
         title: The page's heading.
-        metrics: What `evaluate` gave for `predictions`. It may also hold "members" (scores by
-            name) and "unseen" (the metrics of the slices that were not in training).
+        metrics: What `evaluate` gave for `predictions`. It may also hold "audit", "members" (scores
+            by name), and either "as_given" (the metrics with the leak that `predictions` are free
+            of) or "unseen" (those of the predictions that are free of it).
         predictions: The scored predictions.
         classes: The model's classes.
         thumbnails: Maps row positions in `predictions` to (N, 1, H, W) uint8 pixels.
-        notes: Sentences that qualify the score, shown above it.
+        notes: Warnings that qualify the score, shown above it after those of `cautions`.
         findings: Sentences from the data audit.
         history: The columns fold, stage, epoch, metric and value; it may be empty.
         config: The run's settings as YAML.
+        about: What was scored, such as {"Model": ..., "Data": ...}, shown under the heading.
+        method: Routine sentences, such as how the split was made, shown under the scores.
+        exports: A folder in which to write `figures/*.svg` and `tables/*.csv` too.
     """
     outcomes = Outcomes.from_table(predictions, classes)
+    plots = [
+        roc_plot(outcomes, classes, metrics["per_class"]),
+        reliability_plot(outcomes),
+        coverage_plot(outcomes),
+    ]
+    subject_plots, training = [], training_plots(history)
+    if (subjects := metrics.get("subjects", {})).get("roc_auc") is not None:
+        pooled = Outcomes.from_table(pool_subjects(predictions, classes), classes)
+        subject_plots = [roc_plot(pooled, classes, subjects["per_class"], "ROC curves by subject")]
     page = render(
         "run.html",
         title=title,
+        about=about or {},
         metrics=metrics,
         classes=classes,
-        notes=notes,
+        notes=list(dict.fromkeys([*cautions(metrics), *notes])),
+        method=method,
         findings=findings,
-        plots=[
-            roc_plot(outcomes, classes, metrics["per_class"]),
-            reliability_plot(outcomes),
-            coverage_plot(outcomes),
-        ],
-        training=training_plots(history),
+        baselines=[(name, score, is_shortcut(score)) for name, score in baselines(metrics).items()],
+        plots=plots,
+        subject_plots=subject_plots,
+        training=training,
         n_mistakes=int((~outcomes.correct).sum()),
         mistakes=_worst_mistakes(predictions, outcomes, thumbnails),
         config=config,
     )
     write_text(path, page)
+    if exports is not None:
+        write_exports(exports, metrics, [*plots, *subject_plots, *training])
 
 
 def _worst_mistakes(

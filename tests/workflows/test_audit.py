@@ -103,6 +103,32 @@ def test_only_a_planted_shortcut_is_reported(shortcut, tmp_path):
     assert named[:1] == ([shortcut] if shortcut else [])
 
 
+def test_covariates_and_scanner_tags_are_scored_but_ids_and_paths_are_not(tmp_path):
+    rng, sick = np.random.default_rng(0), np.arange(80) >= 40
+    slices = labelled([scan(seed)[0] for seed in range(80)], np.where(sick, "b", "a"))
+    ages = [f"{age:.1f}".replace(".", ",") for age in rng.normal(60 + 20 * sick, 6)]
+    columns = {
+        "age": ["NA", *ages[1:]],
+        "sex": rng.choice(["F", "M"], 80),
+        "site_id": rng.choice([1, 3, 5, 7], 80) + sick,
+        "scanner_model": np.where(sick, "Trio", "Avanto"),
+        "scanner_field": "1.5",
+        **dict.fromkeys(["RID", "Unnamed: 0", "Scan No"], range(80)),
+        "folder": np.where(sick, "b/scan.nii.gz", "a/scan.nii.gz"),
+        "comment": [f"seen by {number}" for number in range(80)],
+    }
+    slices.covariates = pd.DataFrame(columns).astype(str)
+    result = audit(slices, tmp_path, device=CPU)
+    scores = result["scores"]
+    found = {name: probes.is_shortcut(score) for name, score in scores["covariates"].items()}
+    assert found == {"age": True, "sex": False, "site_id": True}
+    assert (scores["scanner"]["columns"], scores["scanner"]["accuracy"]) == (["scanner_model"], 1)
+    assert "covariates and scanner tags give the class away" in result["verdict"]
+    assert "The column &#39;age&#39;" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    short = short_audit(slices, assign_groups(slices, CPU))
+    assert short["scores"]["covariates"] == scores["covariates"]
+
+
 def test_the_short_form_samples_a_large_set(monkeypatch):
     monkeypatch.setattr(probes, "MAX_SLICES", 20)
     images = [scan(seed)[0].repeat(1 + seed % 2, 0) for seed in range(40)]
@@ -136,6 +162,7 @@ def test_volumes_masks_folds_and_markup_survive_the_round_trip(tmp_path):
     before, after = (
         SliceSet.open(tmp_path / name).table for name in ("in.csv", "out/manifest.csv")
     )
-    kept = ["file", "slice", "label", "mask", "pixel_hash"]
+    kept = ["file", "slice", "label", "mask", "pixel_hash", "subject"]
     pd.testing.assert_frame_equal(after[kept], before[kept])
     assert after["subject"].eq("").all()
+    assert pd.read_csv(tmp_path / "out/manifest.csv")["group"].nunique() == 3

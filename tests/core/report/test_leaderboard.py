@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from slicewise_core.report.leaderboard import write_leaderboard
+from slicewise_core.report.leaderboard import leaderboard_scores, write_leaderboard
 
 
 def row(recipe, accuracy=np.nan, margin=0.02, p_value=np.nan, error=""):
@@ -56,3 +56,17 @@ def test_boards_with_nothing_to_compare(only, tmp_path):
     page = page_of([only], tmp_path)
     assert ">one<" in page
     assert not re.search(r"\b(nan|None)\b", page)
+
+
+def test_auc_and_subjects_are_shown_and_runs_may_lie_elsewhere(tmp_path):
+    def run(name, accuracy, auc, p_value):
+        intervals = {"roc_auc": [auc - 0.1, auc + 0.05], "accuracy": [0.5, 0.99]}
+        scores = {"accuracy": accuracy, "roc_auc": auc, "intervals": intervals}
+        metrics = scores | {"subjects": scores | {"accuracy": accuracy + 0.011}}
+        extra = {"auc_p_value": p_value, "folder": tmp_path / "runs" / name}
+        return row(name, accuracy, p_value=p_value) | leaderboard_scores(metrics) | extra
+
+    page = page_of([run("a", 0.9, 0.85, np.nan), run("b", 0.8, 0.93, 0.01)], tmp_path / "board")
+    assert re.findall(r'verdict">\s*([\w ]+)', page) == ["Leader", "Leader", "Behind", "Ahead"]
+    assert "0.830–0.980" in page and "81.1%" in page.split("By subject")[1]
+    assert 'href="../runs/b/report.html"' in page

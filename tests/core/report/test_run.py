@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import softmax
+from sklearn.metrics import confusion_matrix, recall_score
 
 from slicewise_core.evaluation.metrics import evaluate
+from slicewise_core.evaluation.operating_point import choose_operating_point
 from slicewise_core.evaluation.outcomes import Outcomes
 from slicewise_core.report.page import percent
 from slicewise_core.report.plots import COLOURS, roc_plot, training_plots
@@ -80,7 +82,7 @@ def test_the_page_is_complete_and_offline(report):
         assert text in page
     assert "://" not in page
     sources = re.findall(r'src="data:image/(\S+);base64,([^"]+)"', page)
-    assert len(sources) == page.count("<img") == 3 + MISTAKES_SHOWN + 2
+    assert len(sources) == page.count("<img") == 4 + MISTAKES_SHOWN + 2
     for kind, content in sources:
         if kind == "svg+xml":
             assert ElementTree.fromstring(base64.b64decode(content)).tag.endswith("svg")
@@ -109,6 +111,57 @@ def test_unseen_slices_lead(report):
     page = report(table, classes, {"unseen": unseen})
     assert re.search("<b>(.*?)</b>", page)[1] == percent(unseen["accuracy"])
     assert page.index("14 slices") < page.index("On all 120 slices")
+
+
+def test_the_score_as_given_stands_below_the_one_without_the_leak(report):
+    table = scored(["a", "b"], skill=0.3)
+    given = evaluate(scored(["a", "b"], 200, skill=3), ["a", "b"])
+    page = report(table, ["a", "b"], {"as_given": given})
+    assert re.search("<b>(.*?)</b>", page)[1] == percent((table.label == table.prediction).mean())
+    assert percent(given["accuracy"]) in page.split("As given, on 200 slices")[1]
+
+
+def test_the_box_appears_only_with_a_warning_and_many_unfamiliar_slices_lead_it(report):
+    table, routine = scored(["a", "b"]), {"method": ["By patient."], "about": {"Model": "<m>.ckpt"}}
+    page = report(table.assign(unfamiliar=table.index < 4), ["a", "b"], **routine)
+    assert "Read this first" not in page
+    assert "By patient." in page and "&lt;m&gt;.ckpt" in page
+    page = report(table.assign(unfamiliar=table.index < 90), ["a", "b"], notes=["Other."])
+    assert page.index("Read this first") < page.index("75% of these") < page.index("Other.")
+
+
+@pytest.mark.parametrize(("skill", "is_rival"), [(1, True), (9, False)])
+def test_a_covariate_stands_beside_the_model_and_warns_if_it_rivals_it(report, skill, is_rival):
+    score = {"slices": 120, "chance": 0.5, "balanced_accuracy": 0.812, "interval": [0.75, 0.87]}
+    audit = {"scores": {"headers": None, "covariates": {"age": score}}}
+    page = html.unescape(report(scored(["a", "b"], skill=skill), ["a", "b"], {"audit": audit}))
+    assert re.search(r"(?s)The model</th>.*The column 'age'.*81\.2%", page)
+    assert ("Read this first" in page) == ("81.2% from the column 'age'" in page) == is_rival
+
+
+def test_each_figure_and_table_gets_a_file(report, tmp_path):
+    classes = ["=1+1", "<b>\x07&", "none"]
+    table = scored(classes).assign(fold=np.repeat(["0", "1"], 60))
+    point = choose_operating_point(scored(classes, 60), classes, "none")
+    metrics = evaluate(table, classes, operating_point={"0": point, "1": point})
+    page = report(table, classes, metrics, history=HISTORY, exports=tmp_path)
+    assert "set for 95% specificity" in page
+
+    figures = {file.stem: ElementTree.parse(file) for file in tmp_path.glob("figures/*.svg")}
+    assert len(figures) == page.count("image/svg+xml") + 2  # and the confusion matrices
+    for name in ("roc_curves", "roc_curves_by_subject", "slices_confusion"):
+        assert "<b> &" in "".join(figures[name].getroot().itertext())
+
+    tables = {file.stem: pd.read_csv(file) for file in tmp_path.glob("tables/*.csv")}
+    assert len(tables) == page.count("<table") + 1  # and the cards
+    expected = confusion_matrix(table.label, table.prediction, labels=classes)
+    assert tables["slices_confusion"].iloc[:, 1:].to_numpy().tolist() == expected.tolist()
+    by_class = tables["slices_by_class"]
+    assert by_class["class"][0] == "'=1+1"
+    recall = recall_score(table.label, table.prediction, labels=classes, average=None)
+    assert by_class.recall.tolist() == pytest.approx(recall)
+    limits = tables["operating_point"].loc[0, ["sensitivity_low", "sensitivity_high"]]
+    assert limits.tolist() == pytest.approx(metrics["operating_point"]["intervals"]["sensitivity"])
 
 
 def test_the_surest_mistakes_are_shown_but_one_group_does_not_fill_the_gallery(report):

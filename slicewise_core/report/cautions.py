@@ -1,0 +1,43 @@
+"""What a run's metrics say that should be read before its score."""
+
+from typing import Any
+
+from slicewise_core.audit.probes import Score, imageless_scores, worst_shortcuts
+from slicewise_core.report.page import percent
+
+# Of new slices like those in training, about 2% are flagged.
+_MANY_UNFAMILIAR = 0.1
+
+
+def cautions(metrics: dict[str, Any]) -> list[str]:
+    """Sentences on a shift from the training data, and on a confound that rivals the model.
+
+    Args:
+        metrics: What `evaluate` gave, with the run's `audit` if it has one.
+    """
+    sentences = []
+    unfamiliar = metrics.get("n_unfamiliar", 0)
+    if unfamiliar > 1 and unfamiliar >= _MANY_UNFAMILIAR * metrics["n_slices"]:
+        sentences.append(
+            f"{unfamiliar / metrics['n_slices']:.0%} of these slices ({unfamiliar:,} of "
+            f"{metrics['n_slices']:,}) are unfamiliar: blank, or unlike the training data. Check "
+            "that the sequence, plane and preparation are those that the model learned from."
+        )
+    interval = metrics.get("intervals", {}).get("balanced_accuracy")
+    rivals = [
+        f"{percent(score['balanced_accuracy'])} from {name}"
+        for name, score in worst_shortcuts(baselines(metrics)).items()
+        if interval and score["balanced_accuracy"] >= interval[0]
+    ]
+    if rivals:
+        sentences.append(
+            f"The model's balanced accuracy, {percent(metrics['balanced_accuracy'])}, is not "
+            f"clearly above what needs no image: {'; '.join(rivals)}. It may have learned such a "
+            "clue instead of the disease."
+        )
+    return sentences
+
+
+def baselines(metrics: dict[str, Any]) -> dict[str, Score]:
+    """The audit's scores that need no image, by what they come from."""
+    return imageless_scores(metrics.get("audit", {}).get("scores", {}))
