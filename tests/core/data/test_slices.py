@@ -9,7 +9,6 @@ from PIL import Image
 
 from slicewise_core.data.cache import Cache
 from slicewise_core.data.options import ReadOptions, View
-from slicewise_core.data.scans import FileScan
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError
 
@@ -26,18 +25,6 @@ def arrays(tmp_path):
         folder.mkdir(exist_ok=True)
         Image.fromarray(array).save(folder / f"{n}_p{n // 2}.png")
     return arrays
-
-
-@pytest.fixture
-def decodes(monkeypatch):
-    calls, decode = [], FileScan.decode
-
-    def counted(scan, *args, **kwargs):
-        calls.append(scan)
-        return decode(scan, *args, **kwargs)
-
-    monkeypatch.setattr(FileScan, "decode", counted)
-    return calls
 
 
 def everything(slices, view):
