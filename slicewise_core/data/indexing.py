@@ -29,7 +29,7 @@ from slicewise_core.data.readers.files import (
     reload,
 )
 from slicewise_core.data.readers.geometry import Grid, Kind
-from slicewise_core.data.readers.intensity import CHANNEL_INDEX, resize
+from slicewise_core.data.readers.intensity import CHANNEL_INDEX, COLOURS, resize
 from slicewise_core.data.readers.limits import check_shape
 from slicewise_core.data.scans import READER_VERSION, Decoded, FileScan, Part, row_key
 from slicewise_core.data.sources.listing import Entry
@@ -40,7 +40,6 @@ _BYTES_PER_JOB = 2**22
 _SLICES_PER_WRITE = 256
 # A slice is blank if under 1 in 200 of its pixels pass a tenth of the range.
 _SIGNAL_LEVEL, _ONE_SIGNAL_PIXEL_IN = 25, 200
-_COLOURS: tuple[Channel, ...] = ("red", "green", "blue")
 _NO_HEADER = Header()
 
 # Takes a row's key and its pixels at the standard size.
@@ -190,7 +189,7 @@ class Indexer:
         """One scan, or each named channel, or each volume of a time series."""
         summary, file = self._summarise(first, loaded, known, new), self.files[pair[0]]
         names: Sequence[str | None] = self.options.channels or self.entries[pair].channels
-        count = len(_COLOURS) if summary.kind == "colours" else summary.volumes
+        count = len(COLOURS) if summary.kind == "colours" else summary.volumes
         if not names or count == 1:
             if summary.kind != "times" or self.options.channel != "luma":
                 return [Found(first, summary, file, file.path)]
@@ -199,7 +198,7 @@ class Indexer:
             reason = f"it has {count} channels, but {len(names)} are named; leave a name blank ('')"
             raise UnreadableFile(file.path, f"{reason} for each that is not wanted")
         scans = [
-            self._scan([pair], [0], _COLOURS[n])
+            self._scan([pair], [0], COLOURS[n])
             if summary.kind == "colours"
             else self._scan([pair], [n])
             for n in range(count)

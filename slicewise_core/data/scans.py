@@ -10,9 +10,9 @@ import numpy as np
 from slicewise_core.data.cache import digest
 from slicewise_core.data.options import Channel, Plane
 from slicewise_core.data.readers.dicom.series import stack
-from slicewise_core.data.readers.files import File, Loaded, SharedContents, blaming
-from slicewise_core.data.readers.geometry import Grid, Kind, Volume
-from slicewise_core.data.readers.intensity import to_raw, to_uint8
+from slicewise_core.data.readers.files import File, Loaded, SharedContents, blaming, read, reload
+from slicewise_core.data.readers.geometry import Contents, Grid, Kind, Volume
+from slicewise_core.data.readers.intensity import COLOURS, to_raw, to_uint8
 from slicewise_core.data.readers.placing import place_mask, resample
 from slicewise_core.errors import SlicewiseError
 
@@ -187,9 +187,18 @@ def keep_plane(stored: Grid) -> str:
     return f"keep the series' own plane with --data.read.plane {stored.plane_across(2)}"
 
 
+def _may_be_one_hot(luma: Volume) -> bool:
+    """Luma rounds a colour of 0 and 1 away, and takes a coloured background for the mask."""
+    return not luma.lossy and bool(luma.values.max() <= 1 or luma.values.min() > 0)
+
+
 def _mask(file: File | None, on: Volume, plane: Plane, loaded: Mapping[str, Loaded]) -> np.ndarray:
     if file is None:
         return np.zeros(on.cut(plane).values.shape, bool)
-    contents = SharedContents().read(file, "luma", loaded.get(file.path))
+    content = loaded.get(file.path) or reload(file)
+    contents = read(content, "luma")
     with blaming(file.path):
+        if contents.kind == "colours" and _may_be_one_hot(contents.volume(0)):
+            layers = [read(content, colour).volume(0) for colour in COLOURS]
+            contents = Contents(layers.__getitem__, len(layers))
         return place_mask(contents, on.grid, plane, is_picture=file.format == "image")

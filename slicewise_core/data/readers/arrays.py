@@ -40,7 +40,7 @@ def read_npy(data: bytes, channel: Channel) -> Contents:
 
 
 def from_vectors(values: np.ndarray, grid: Grid, channel: Channel) -> Contents:
-    """Take a last axis of 3 or 4 as colours, unless it holds only the 0 and 1 of a mask."""
-    if values.shape[-1] in (3, 4) and not ((values == 0) | (values == 1)).all():
+    """Take a last axis of 3 or 4 as colours, unless it holds only the two values of a mask."""
+    if values.shape[-1] in (3, 4) and not ((values == 0) | (values == values.max())).all():
         return Contents.of(Volume(to_grey(values, channel), grid), colours=True)
     return Contents.along_last_axis(values, grid)

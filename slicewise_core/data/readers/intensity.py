@@ -5,7 +5,8 @@ from PIL import Image
 
 from slicewise_core.data.options import Channel
 
-CHANNEL_INDEX = {"red": 0, "green": 1, "blue": 2}
+COLOURS: tuple[Channel, ...] = ("red", "green", "blue")
+CHANNEL_INDEX = {colour: index for index, colour in enumerate(COLOURS)}
 
 _ONE_OUTLIER_IN = 1000
 # Just over a half. Levels that fall on an exact tie would otherwise round up or down with the

@@ -56,7 +56,7 @@ def voxel_map(stored: Grid, cut: Grid, onto_stored: Grid, onto: Grid) -> np.ndar
             return None if _changes_nothing(matrix, cut, onto) else matrix
         if cut.placed and onto.placed:
             if max(_share_inside(cut, onto), _share_inside(onto, cut)) < _LEAST_OVERLAP:
-                raise SlicewiseError("by their headers the two hardly overlap; register them")
+                raise SlicewiseError("by their headers the two hardly overlap")
             matrix = _between(onto, cut)
             return None if _changes_nothing(matrix, cut, onto) else matrix
     if cut.shape == onto.shape:

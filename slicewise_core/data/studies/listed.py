@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from slicewise_core.data.readers.formats import CONTAINER_SUFFIXES, suffix_of
 from slicewise_core.data.sources.listing import Entry, some_of
 from slicewise_core.data.sources.sequences import sequence_named, sequence_word
 from slicewise_core.data.sources.subjects import assign_subjects
+
+# Every file of a series asks the same.
+_named = lru_cache(1024)(sequence_named)
 
 
 class BadFile(NamedTuple):
@@ -113,7 +117,7 @@ def list_scans(
     for position, ((entry, founds), subject) in enumerate(zip(readable, subjects, strict=True)):
         for number, found in enumerate(founds, 1):
             sequence = _sequence(entry, found)
-            if labelled and sequence and sequence_named(entry.label) == sequence:
+            if labelled and sequence and _named(entry.label) == sequence:
                 sequence = ""  # The task is to tell sequences apart.
             key: object = found.scan
             if found.frames is None:
@@ -171,10 +175,16 @@ def _subjects(
 
 
 def _sequence(entry: Entry, found: Found) -> str:
-    given = found.sequence or entry.sequence
-    return canonical(given) if given else sequence_in_tags(found.header)
+    """The one that the user gave; else, for DICOM, the one in its tags or its folder's name."""
+    if found.sequence:
+        return canonical(found.sequence)
+    if entry.sequence or found.file.format != "dicom":
+        return entry.sequence
+    in_folder = _named(entry.path.rpartition("/")[0].rpartition("/")[2])
+    # A folder named PD more often holds Parkinson's disease.
+    return sequence_in_tags(found.header) or ("" if in_folder in ("pd", "fa") else in_folder)
 
 
 def sequence_in_tags(header: Header) -> str:
     agent = " contrast" if header.contrast_agent else ""
-    return next(filter(None, (sequence_named(text + agent) for text in header.descriptions)), "")
+    return next(filter(None, (_named(text + agent) for text in header.descriptions)), "")

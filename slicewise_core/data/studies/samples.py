@@ -54,13 +54,14 @@ def assemble(
         remarks: Told of what is left out.
     """
     visits = find_visits(scans)
-    names = tuple(dict.fromkeys(map(canonical, wanted or ())))
+    present = {scan.sequence for scan in scans}
+    names = tuple(dict.fromkeys(n if n in present else canonical(n) for n in wanted or ()))
     if wanted is None:
         names = _usual_sequences(visits)
     elif not wanted:
         _refuse_several(visits)
     if not names or names == (ANY_SEQUENCE,):
-        if len(known := {scan.sequence for scan in scans} - {""}) > 1:
+        if len(known := present - {""}) > 1:
             for name in in_usual_order(known):
                 remarks.note("Sequences that share the one channel; see --data.sequences", name)
         families = group_by(scans, lambda scan: scan.found.family)
@@ -68,7 +69,6 @@ def assemble(
         hints |= {s.found.family: visit[0].name for visit in visits if visit[1:] for s in visit}
         return [_alone(scan, hints.get(scan.found.family, "")) for scan in scans], ()
 
-    present = {scan.sequence for scan in scans}
     if absent := [name for name in names if name not in present and present != {""}]:
         if labelled:
             raise SlicewiseError(
@@ -182,7 +182,10 @@ def _on_one_grid(
         try:
             matrix = voxel_map(summary.stored, summary.grid, onto.stored, onto.grid)
         except SlicewiseError as error:
-            remarks.fail(scan.entry.path, f"it cannot be laid on {reference.name}: {error}")
+            how = (
+                f'pick other sequences, or read each alone with --data.sequences "[{ANY_SEQUENCE}]"'
+            )
+            remarks.fail(scan.entry.path, f"it cannot be laid on {reference.name}: {error}; {how}")
             return None
         return own if matrix is None else ResampledScan(own, matrix, onto.grid.shape)
 

@@ -123,13 +123,19 @@ def _remark_on(scan: Listed, is_reference: bool, options: ReadOptions, remarks: 
     """Say where a file was read in a way that its user might not expect."""
     found = scan.found
     summary, plane = found.summary, found.summary.grid.plane_across(0)
+    is_dicom = found.file.format == "dicom"
     if is_reference and scan.is_volume and plane not in (None, options.plane):
         remarks.note(f"Kept {plane}, as too coarse for {options.plane} slices", scan.name)
-    if scan.is_volume and not summary.grid.placed and found.file.format not in ("image", "dicom"):
-        remarks.note("Volumes whose orientation is assumed, as they state none", scan.name)
-    is_one_of_many = summary.volumes > 1 and found.file.format != "dicom" and not found.sequence
-    if is_one_of_many and summary.kind != "times" and options.channel == "luma":
-        remark = "Only the first volume is read; name them all with --data.read.channels"
+    if scan.is_volume and not summary.grid.placed:
+        if is_dicom and plane:
+            remarks.note("DICOM series whose slices are not evenly spaced", scan.name)
+        elif not is_dicom and found.file.format != "image":
+            remarks.note("Volumes whose orientation is assumed, as they state none", scan.name)
+    if is_dicom:
+        if not scan.is_volume and (found.family != found.file.path or summary.volumes > 1):
+            remarks.note("DICOM frames that form no volume, and are read singly", scan.name)
+    elif summary.volumes > 1 and summary.kind != "times" and not found.sequence:
+        remark = "Files of which one volume is read; name them all with --data.read.channels"
         remarks.note(remark, scan.name)
 
 

@@ -7,7 +7,6 @@ volumes that it writes are then lists of frames.
 
 import subprocess
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +18,7 @@ import numpy as np
 import pydicom
 from pydicom import uid
 
-from slicewise_core.data.readers.dicom.series import Frame
+from slicewise_core.data.readers.dicom.series import Frame, group_by
 from slicewise_core.data.readers.dicom.tags import (
     contrast_of,
     corner_of,
@@ -44,6 +43,7 @@ class _Place(NamedTuple):
     position: tuple[float, ...]
     contrast: tuple[str | float, ...]
     instance: int
+    acquisition: int
 
 
 def find_volumes(files: Iterable[bytes]) -> list[list[Frame]]:
@@ -80,7 +80,7 @@ def unpack_mosaic(dataset: pydicom.Dataset, stored: np.ndarray) -> Volume:
     with tempfile.TemporaryDirectory() as name:
         _write(dataset, stored[None], Path(name, "mosaic.dcm"))
         images = _convert(Path(name))
-        if len(images) != 1 or images[0].ndim != 3:
+        if len(images) != 1 or images[0].ndim != 3 or images[0].shape[2] == 1:
             raise SlicewiseError("it is a mosaic whose tags do not say how it is tiled")
         values = np.asarray(images[0].dataobj)
     return Volume(values, replace(Grid.of(values.shape, images[0].affine), dicom=True))
@@ -88,13 +88,14 @@ def unpack_mosaic(dataset: pydicom.Dataset, stored: np.ndarray) -> Volume:
 
 def _place(dataset: pydicom.Dataset, frame: int) -> _Place:
     instance = int(dataset.get("InstanceNumber") or 0)
+    acquisition = int(dataset.get("AcquisitionNumber") or 0)
     position = corner_of(dataset, frame) or (
         float(dataset.get("SliceLocation") or 0),
         instance,
         frame,
     )
     plane = frame_grid(dataset, frame).plane_across(2) or ""
-    return _Place(tuple(position), (plane, *contrast_of(dataset, frame)), instance)
+    return _Place(tuple(position), (plane, *contrast_of(dataset, frame)), instance, acquisition)
 
 
 def _write(dataset: pydicom.Dataset, frames: np.ndarray, file: Path) -> None:
@@ -150,11 +151,13 @@ def _is_sound(volumes: list[list[Frame]], places: dict[Frame, _Place]) -> bool:
 
 def _by_contrast(places: dict[Frame, _Place]) -> list[list[Frame]]:
     """For series that dcm2niix gives up on, such as those with few tags or missing slices."""
-    groups = defaultdict(list)
-    for frame, place in places.items():
-        groups[place.contrast].append(frame)
+
+    def stacks(frames: list[Frame]) -> bool:
+        return len({places[frame].position for frame in frames}) == len(frames)
+
     volumes = []
-    for frames in groups.values():
-        stacks = len({places[frame].position for frame in frames}) == len(frames)
-        volumes += [frames] if stacks else [[frame] for frame in frames]
+    for same in group_by(places, lambda frame: places[frame].contrast):
+        parts = [same] if stacks(same) else group_by(same, lambda frame: places[frame].acquisition)
+        for part in parts:
+            volumes += [part] if stacks(part) else [[frame] for frame in part]
     return volumes

@@ -77,7 +77,7 @@ def sort_into_series(headers: Mapping[Pair, Header]) -> list[list[Pair]]:
     for same in group_by(headers, lambda pair: (headers[pair].series or pair, headers[pair].alike)):
         # Two folders with a file in the same place hold copies, or people who share a UID.
         folders_at = Counter(place for place, _ in {(headers[p].place, folder(p)) for p in same})
-        if len(same) == 1:
+        if len({headers[pair].identity for pair in same}) == 1:
             lone += same
         else:
             series += group_by(same, folder) if max(folders_at.values()) > 1 else [same]

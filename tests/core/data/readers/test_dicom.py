@@ -247,9 +247,10 @@ def test_an_oblique_series_gives_the_slices_and_grid_of_dcm2niix(tmp_path, seed)
 
 
 def test_a_mosaic_is_unpacked(tmp_path):
-    tiles = np.ascontiguousarray(DEEP[:, :36])
-    sheet = np.block([[tiles[0], tiles[1]], [tiles[2], tiles[3]]])
+    tiles = np.concatenate([DEEP[:, :36] // n for n in range(1, 5)])
+    sheet = np.block([list(row) for row in tiles.reshape(4, 4, 36, 36)])
     tags = {"ImageType": ["ORIGINAL", "PRIMARY", "M", "MOSAIC"], "Manufacturer": "SIEMENS"}
+    tags |= {"Modality": "MR", "PixelSpacing": [1, 1], "SliceThickness": 5}
     tags |= {"ImageOrientationPatient": UPRIGHT, "ImagePositionPatient": [0, 0, 0]}
     write(tmp_path / "a.dcm", dataset_of(sheet, AcquisitionMatrix=[36, 0, 0, 36], **tags))
     np.testing.assert_array_equal(read(tmp_path, raw=True), tiles)

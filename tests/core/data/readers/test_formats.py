@@ -114,7 +114,7 @@ def test_each_volume_of_a_time_series_is_a_scan_and_the_file_is_decoded_once(tmp
     image = nibabel.Nifti1Image(np.stack([VALUES + n for n in range(20)], -1), AFFINE)
     nibabel.save(image, tmp_path / "a.nii.gz")
     first = raw(tmp_path)
-    assert len(first) == 7 and "Only the first volume" in opened(tmp_path).summary()[-1]
+    assert len(first) == 7 and "one volume is read" in opened(tmp_path).summary()[-1]
     image.header.set_xyzt_units("mm", "sec")
     nibabel.save(image, tmp_path / "a.nii.gz")
     np.testing.assert_array_equal(raw(tmp_path, channel="red"), first)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import SimpleITK
 from nibabel.processing import resample_from_to
+from PIL import Image
 
 from slicewise_core.data.options import View
 from slicewise_core.data.slices import SliceSet
@@ -79,6 +80,14 @@ def test_slicers_layers_itks_vectors_and_a_bare_array(tmp_path):
         image = SimpleITK.GetImageFromArray(one_hot * np.uint8(scale), isVector=True)
         SimpleITK.WriteImage(image, tmp_path / "c.mha")
         assert_on_the_lesion(opened(tmp_path, "c.mha"))
+
+
+@pytest.mark.parametrize("colours", [[(0, 0, 0), (1, 0, 0)], [(0, 0, 255), (255, 0, 0)]])
+def test_a_picture_may_be_one_hot(tmp_path, colours):
+    shown = LESION[:, :, 3].T
+    Image.fromarray(np.uint8(colours)[shown]).save(tmp_path / "mask.png")
+    scan = nibabel.Nifti1Image(LESION[:, :, 3] * 8 + 1, AFFINE)
+    assert_on_the_lesion(opened(tmp_path, "mask.png", scan))
 
 
 def test_a_scan_that_lost_its_header_still_takes_its_mask(tmp_path):
