@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from slicewise_core.data.readers.dicom.series import (
     Frame,
     Header,
     Pair,
+    find_captures,
     group_by,
     is_one_stack,
     sort_into_series,
@@ -28,78 +28,19 @@ from slicewise_core.data.readers.files import (
     load,
     reload,
 )
-from slicewise_core.data.readers.geometry import Grid, Kind
 from slicewise_core.data.readers.intensity import CHANNEL_INDEX, COLOURS, resize
 from slicewise_core.data.readers.limits import check_shape
-from slicewise_core.data.scans import READER_VERSION, Decoded, FileScan, Part, row_key
+from slicewise_core.data.scans import READER_VERSION, FileScan, Part, row_key
 from slicewise_core.data.sources.listing import Entry
+from slicewise_core.data.studies.found import Found, Result, Summary
 from slicewise_core.data.threads import map_ahead
 
 _FILES_PER_JOB = 48
 _BYTES_PER_JOB = 2**22
 _SLICES_PER_WRITE = 256
-# A slice is blank if under 1 in 200 of its pixels pass a tenth of the range.
-_SIGNAL_LEVEL, _ONE_SIGNAL_PIXEL_IN = 25, 200
-_NO_HEADER = Header()
 
 # Takes a row's key and its pixels at the standard size.
 Listener = Callable[[str, np.ndarray], None]
-
-
-class Summary(NamedTuple):
-    """All that the table needs to know of a `Decoded`, with a hash and a flag for each slice."""
-
-    grid: Grid
-    stored: Grid
-    hashes: list[str]
-    blank: list[bool]
-    order: list[int]
-    volumes: int
-    kind: Kind
-
-    @classmethod
-    def of(cls, decoded: Decoded) -> "Summary":
-        _, height, width = decoded.pixels.shape
-        hashes = [digest(str(width), pixels.tobytes()) for pixels in decoded.pixels]
-        signal = (np.count_nonzero(pixels > _SIGNAL_LEVEL) for pixels in decoded.pixels)
-        blank = [bool(count * _ONE_SIGNAL_PIXEL_IN < height * width) for count in signal]
-        grid, stored = decoded.grid, decoded.stored
-        return cls(grid, stored, hashes, blank, decoded.order, decoded.count, decoded.kind)
-
-    @classmethod
-    def from_json(cls, text: bytes) -> "Summary":
-        grid, stored, *rest = json.loads(text)
-        return cls(Grid.from_list(grid), Grid.from_list(stored), *rest)
-
-    def to_json(self) -> bytes:
-        return json.dumps([self.grid.to_list(), self.stored.to_list(), *self[2:]]).encode()
-
-    @property
-    def recut(self) -> bool:
-        """Whether slices cut across DICOM frames, and so belong to no single one."""
-        return len(self.order) > 1 and self.stored.plane_across(2) != self.grid.plane_across(0)
-
-
-class Found(NamedTuple):
-    """A scan that a file is, or is a part of.
-
-    Attributes:
-        family: Equal for the volumes of one file or one DICOM series.
-        frames: Of a scan in several files, the frames that are this file's.
-        sequence: The name that the user gave to this channel of the file.
-    """
-
-    scan: FileScan
-    summary: Summary
-    file: File
-    family: str
-    frames: Sequence[int] | None = None
-    header: Header = _NO_HEADER
-    sequence: str | None = None
-
-
-# A file's scans, or what the file is instead (a plural noun), or why it cannot be read.
-Result = list[Found] | str | UnreadableFile
 
 
 class Indexer:
@@ -137,7 +78,9 @@ class Indexer:
         list(map_ahead(self._look_at_files, _jobs(list(self.entries))))
         headers = {pair: self._headers[pair] for pair in self.entries if pair in self._headers}
         series = [self._without_copies(pairs) for pairs in sort_into_series(headers)]
-        list(map_ahead(self._look_at_series, self._without_captures(series)))
+        captures = find_captures(series, headers)
+        self._results |= dict.fromkeys(captures, "screen captures")
+        list(map_ahead(self._look_at_series, (s for s in series if s[0] not in captures)))
         return self._results
 
     def _look_at_files(self, pairs: list[Pair]) -> None:
@@ -221,23 +164,6 @@ class Indexer:
         for _, *others in copies:
             self._results |= dict.fromkeys(others, "second copies of DICOM files")
         return [first for first, *_ in copies]
-
-    def _without_captures(self, series: list[list[Pair]]) -> Iterator[list[Pair]]:
-        def study(pair: Pair) -> set[tuple[str, object]]:
-            header, folder = self._headers[pair], Path(pair[0]).parent
-            places = [header.study] if header.study else [folder, folder.parent]
-            return {(header.patient, place) for place in places}
-
-        scanned: set[tuple[str, object]] = set()
-        for pairs in series:
-            header = self._headers[pairs[0]]
-            if not header.secondary and (len(pairs) > 1 or header.frames > 1 or header.mosaic):
-                scanned |= study(pairs[0])
-        for pairs in series:
-            if self._headers[pairs[0]].secondary and study(pairs[0]) & scanned:
-                self._results |= dict.fromkeys(pairs, "screen captures")
-            else:
-                yield pairs
 
     def _look_at_series(self, pairs: list[Pair]) -> None:
         new: dict[str, bytes] = {}

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from slicewise_core.data.cache import Cache
-from slicewise_core.data.indexing import Listener, Summary
+from slicewise_core.data.indexing import Listener
 from slicewise_core.data.loading import Loader, Slice
 from slicewise_core.data.options import STANDARD_SIZE, Channel, Columns, Plane, ReadOptions, View
 from slicewise_core.data.readers.geometry import Grid, select_slices
@@ -20,6 +20,7 @@ from slicewise_core.data.scans import ArrayScan, FileScan, Scan, Study, row_key
 from slicewise_core.data.sources.listing import Entry, SplitOrigin
 from slicewise_core.data.sources.source import list_source
 from slicewise_core.data.sources.subjects import compile_pattern
+from slicewise_core.data.studies.found import Summary
 from slicewise_core.data.studies.listed import BadFile
 from slicewise_core.data.studies.summary import describe
 from slicewise_core.data.studies.tables import slice_row, tabulate

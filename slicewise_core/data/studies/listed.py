@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from slicewise_core.data.indexing import Found, Result
 from slicewise_core.data.readers.dicom.series import Header, Pair
 from slicewise_core.data.readers.formats import CONTAINER_SUFFIXES, suffix_of
 from slicewise_core.data.sources.listing import Entry, some_of
 from slicewise_core.data.sources.sequences import sequence_named, sequence_word
 from slicewise_core.data.sources.subjects import assign_subjects
+from slicewise_core.data.studies.found import Found, Result
 
 # Every file of a series asks the same.
 _named = lru_cache(1024)(sequence_named)

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from slicewise_core.data.cache import Cache
-from slicewise_core.data.indexing import Indexer, Listener, Summary
+from slicewise_core.data.indexing import Indexer, Listener
 from slicewise_core.data.options import ReadOptions
 from slicewise_core.data.readers.dicom.series import Pair
 from slicewise_core.data.readers.geometry import select_slices
 from slicewise_core.data.scans import FileScan, Study, keep_plane, row_key
 from slicewise_core.data.sources.listing import Entry
+from slicewise_core.data.studies.found import Summary
 from slicewise_core.data.studies.listed import BadFile, Listed, Remarks, Use, list_scans
 from slicewise_core.data.studies.samples import Sample, assemble
 from slicewise_core.errors import SlicewiseError

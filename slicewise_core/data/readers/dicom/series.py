@@ -89,6 +89,23 @@ def sort_into_series(headers: Mapping[Pair, Header]) -> list[list[Pair]]:
     return series
 
 
+def find_captures(series: list[list[Pair]], headers: Mapping[Pair, Header]) -> set[Pair]:
+    """The secondary captures of studies that also have a volume."""
+
+    def study(pair: Pair) -> set[tuple[str, object]]:
+        header, folder = headers[pair], Path(pair[0]).parent
+        places = [header.study] if header.study else [folder, folder.parent]
+        return {(header.patient, place) for place in places}
+
+    scanned: set[tuple[str, object]] = set()
+    for first, *others in series:
+        header = headers[first]
+        if not header.secondary and (others or header.frames > 1 or header.mosaic):
+            scanned |= study(first)
+    captures = (s for s in series if headers[s[0]].secondary and study(s[0]) & scanned)
+    return {pair for pairs in captures for pair in pairs}
+
+
 def is_one_stack(headers: Sequence[Header]) -> bool:
     """Whether files are alike and each in a place of its own, which leaves nothing to sort out."""
     corners = {tuple(header.corner) for header in headers} - {()}

@@ -303,15 +303,18 @@ def test_padding_takes_the_least_value(tmp_path):
     np.testing.assert_array_equal(read(tmp_path, raw=True), padded.clip(0))
 
 
-def test_twelve_bit_and_signed_jpeg(tmp_path):
+def test_eight_bit_twelve_bit_and_signed_jpeg(tmp_path):
     signed = DEEP[0].astype(np.int16) - 2048
     for name, syntax, values, settings in [
+        ("baseline", uid.JPEGBaseline8Bit, AXIAL[0], {"level": 100}),
         ("lossy", uid.JPEGExtended12Bit, DEEP[0], {"level": 100}),
         ("signed", uid.JPEGLosslessSV1, signed, {"lossless": True}),
     ]:
         dataset = dataset_of(values)
         dataset.file_meta.TransferSyntaxUID = syntax
-        packed = imagecodecs.jpeg8_encode(values.view("u2") & 4095, bitspersample=12, **settings)
+        bits = dataset.BitsStored
+        stored = values.view(f"u{values.itemsize}") & (2**bits - 1)
+        packed = imagecodecs.jpeg8_encode(stored, bitspersample=bits, **settings)
         dataset.PixelData = encapsulate([packed])
         write(tmp_path / name, dataset)
         np.testing.assert_allclose(read(tmp_path / name, raw=True)[0], values, atol=2)
