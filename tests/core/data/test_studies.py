@@ -30,11 +30,11 @@ def listing(folder, *rows, header="path,label,subject,sequence,mask"):
     return folder / "list.csv"
 
 
-def pixels_of(slices, view=View(None)):  # noqa: B008
+def pixels_of(slices, view=View(None)):
     return np.concatenate([batch.pixels for batch in slices.batches(view)])
 
 
-def alone(file, view=View(None)):  # noqa: B008
+def alone(file, view=View(None)):
     return pixels_of(SliceSet.open(file, labelled=False), view)[:, 0]
 
 
@@ -111,7 +111,7 @@ def test_a_prediction_never_guesses_a_sequence(manifest):
         predict(manifest, [])
     save(unnamed := manifest.with_name("scan.nii"), noise("scan"))
     assert predict(unnamed, ["t1"]).sequences == ("t1",)
-    with pytest.raises(SlicewiseError, match="unknown.*in the file's name"):
+    with pytest.raises(SlicewiseError, match=r"unknown.*in the file's name"):
         predict(unnamed, ["t1", "flair"])
 
 
