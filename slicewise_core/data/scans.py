@@ -201,4 +201,6 @@ def _mask(file: File | None, on: Volume, plane: Plane, loaded: Mapping[str, Load
         if contents.kind == "colours" and _may_be_one_hot(contents.volume(0)):
             layers = [read(content, colour).volume(0) for colour in COLOURS]
             contents = Contents(layers.__getitem__, len(layers))
+        elif file.format == "dicom":
+            contents = Contents.of(stack([contents.volume(n) for n in range(contents.count)])[0])
         return place_mask(contents, on.grid, plane, is_picture=file.format == "image")

@@ -48,6 +48,8 @@ def read_nifti(data: bytes, channel: Channel, voxels: bytes | None = None) -> Co
     bare = flat and (not placed or (len(shape) == 2 and np.array_equal(affine, np.eye(4))))
     if flat and not affine[:3, 2].any():
         affine[:3, 2] = np.cross(affine[:3, 0], affine[:3, 1])
+    if not abs(np.linalg.det(affine)) > 0:
+        affine, placed = header.get_base_affine(), False
     affine[:3] *= _MILLIMETRES_IN.get(units & _SPACE_UNIT_BITS, 1)
     kind: Kind = "times" if units & _TIME_UNIT_BITS and len(shape) == 4 else "other"
     stored = data if voxels is None else voxels

@@ -32,7 +32,7 @@ def place_mask(contents: Contents, scan: Grid, plane: Plane, is_picture: bool) -
     flat = 1 in own.shape and 1 in scan.shape
     if own.placed and scan.placed and not (flat and _is_default(own)):
         return _by_affine(mask, scan, target)
-    if scan.dicom and own.affine is not None and not own.placed and not flat:
+    if scan.affine is not None and not (own.placed or is_picture or flat):
         raise SlicewiseError(_NO_POSITION)
     shown = mask.cut(own.plane_for(plane) if flat else plane).values
     if shown.shape != target.shape:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from slicewise_core.data.readers.dicom.series import Header, Pair
+from slicewise_core.data.readers.dicom.series import Header, Pair, group_by
 from slicewise_core.data.readers.formats import CONTAINER_SUFFIXES, suffix_of
 from slicewise_core.data.sources.listing import Entry, some_of
 from slicewise_core.data.sources.sequences import sequence_named, sequence_word
@@ -73,12 +73,14 @@ class Listed:
         name: Its first path, and its number if that file holds several.
         sequence: Its sequence's name, or "".
         study: Its visit's name or DICOM UID, or "".
+        hint: Equal for scans with no subject that their files show to be one person's.
     """
 
     uses: list[Use]
     name: str
     sequence: str
     study: str
+    hint: str = ""
 
     @property
     def entry(self) -> Entry:
@@ -128,7 +130,19 @@ def list_scans(
                 name = entry.path if is_one else f"{entry.path} #{number}"
                 scans[key] = Listed([], name, sequence, entry.study or found.header.study)
             scans[key].uses.append(Use(entry, position, subject, found))
+    _give_hints([scan for scan in scans.values() if not scan.subject])
     return list(scans.values())
+
+
+def _give_hints(scans: list[Listed]) -> None:
+    """Link the volumes of a file, a series or a DICOM study. A UID in two classes is nobody's."""
+    families = group_by(scans, lambda scan: scan.found.family)
+    studies = group_by((s for s in scans if s.found.header.study), lambda s: s.found.header.study)
+    studies = [same for same in studies if len({scan.entry.label for scan in same}) == 1]
+    for same in (*families, *studies):
+        if same[0].name != same[-1].name:
+            for scan in same:
+                scan.hint = same[0].name
 
 
 def _readable(
@@ -153,7 +167,7 @@ def _readable(
     for entry, kind in others:
         # A class of nothing but unread files must not vanish.
         if not labels or (entry.label not in labels | {""} and kind.startswith("files")):
-            remarks.fail(entry.path, f"{kind} are left out, and there is no scan with it")
+            remarks.fail(entry.path, f"it counts among {kind}, which are left out")
         else:
             remarks.note(f"Left out, as {kind}", entry.path)
     return readable

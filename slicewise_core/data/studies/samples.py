@@ -28,7 +28,6 @@ class Sample(NamedTuple):
         members: Its scans, in the order of the channels.
         sequences: Their sequences.
         name: Its text in the `scan` column.
-        hint: Equal for the samples that come from one visit.
         mask: The path of its mask, if that is not the reference's.
     """
 
@@ -37,7 +36,6 @@ class Sample(NamedTuple):
     members: Sequence[Listed]
     sequences: str
     name: str
-    hint: str = ""
     mask: str = ""
 
 
@@ -64,10 +62,7 @@ def assemble(
         if len(known := present - {""}) > 1:
             for name in in_usual_order(known):
                 remarks.note("Sequences that share the one channel; see --data.sequences", name)
-        families = group_by(scans, lambda scan: scan.found.family)
-        hints = {f[0].found.family: f[0].name for f in families if f[0].name != f[-1].name}
-        hints |= {s.found.family: visit[0].name for visit in visits if visit[1:] for s in visit}
-        return [_alone(scan, hints.get(scan.found.family, "")) for scan in scans], ()
+        return list(map(_alone, scans)), ()
 
     if absent := [name for name in names if name not in present and present != {""}]:
         if labelled:
@@ -86,7 +81,7 @@ def assemble(
         if not first.sequence and takes_unnamed and not is_served:
             if present != {""}:
                 remarks.note(f"Taken as {names[0]}, as their sequence is unknown", first.name)
-            samples.append(_alone(first, "", names[0]))
+            samples.append(_alone(first, names[0]))
             continue
         for scan in (scan for scan in visit if scan.sequence not in names):
             if is_served or wanted is None or (labelled and present != {""}):
@@ -138,10 +133,10 @@ def _refuse_several(visits: list[list[Listed]]) -> None:
         )
 
 
-def _alone(scan: Listed, hint: str, sequence: str = "") -> Sample:
+def _alone(scan: Listed, sequence: str = "") -> Sample:
     own, summary = scan.found.scan, scan.found.summary
     study = Study((own,), (own,) if any(own.masks) else (), summary.grid, summary.stored)
-    return Sample(study, scan, (scan,), sequence, scan.name if scan.is_volume else "", hint)
+    return Sample(study, scan, (scan,), sequence, scan.name if scan.is_volume else "")
 
 
 def _samples_of(
@@ -155,14 +150,27 @@ def _samples_of(
             reason = "the scans of its study have different labels; give each visit a study"
             remarks.fail(scan.entry.path, reason)
         return
+    if chosen[1:]:
+        chosen = [_in_the_best_plane(same, remarks) for same in chosen]
     count = max(map(len, chosen), default=0)
     if count > 1 and len(chosen) > 1:
         remarks.note("Studies with a sample for each volume of a repeated sequence", visit[0].name)
     for number in range(count):
         members = [same[number if number < len(same) else 0] for same in chosen]
         repeated = [same[number] for same in chosen if len(same) == count]
-        sample = _on_one_grid(members, repeated, visit, names, remarks)
-        yield sample._replace(hint=visit[0].name) if count > 1 else sample
+        yield _on_one_grid(members, repeated, visit, names, remarks)
+
+
+def _in_the_best_plane(same: list[Listed], remarks: Remarks) -> list[Listed]:
+    """Thick slices in another plane would be a smear beside the study's other sequences."""
+    kept = list(filter(_is_in_plane, same)) or same
+    for scan in (scan for scan in same if scan not in kept):
+        remarks.note("Left out, as repeats of a sequence in another plane", scan.name)
+    return kept
+
+
+def _is_in_plane(scan: Listed) -> bool:
+    return scan.found.summary.grid.plane_across(0) == scan.found.scan.plane
 
 
 def _on_one_grid(
@@ -218,8 +226,7 @@ def _reference(members: list[Listed], repeated: list[Listed]) -> Listed:
         return grid.shape, None if grid.affine is None else tuple(grid.affine.round(1).ravel())
 
     def merit(scan: Listed) -> tuple[int, bool, bool]:
-        in_plane = scan.found.summary.grid.plane_across(0) == scan.found.scan.plane
-        return sharing[place(scan)], in_plane, scan in repeated
+        return sharing[place(scan)], _is_in_plane(scan), scan in repeated
 
     sharing = Counter(map(place, members))
     return max(members, key=merit)

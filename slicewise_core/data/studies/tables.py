@@ -168,7 +168,7 @@ class _Rows:
             row = slice_row(entry, key, summary, index)
             row["path"], row["file"] = use.where(whole=summary.recut and bool(use.found.frames))
             row["subject"], row["study"], row["scan"] = use.subject, reference.study, sample.name
-            row["hint"], row["mask"] = entry.hint or sample.hint, entry.mask or sample.mask
+            row["hint"], row["mask"] = entry.hint or reference.hint, entry.mask or sample.mask
             row["sequences"], row["file_bytes"] = sample.sequences, use.found.file.size
             self.rows.append(row)
             self.studies.append(sample.study)

@@ -70,7 +70,7 @@ def find_volumes(files: Iterable[bytes]) -> list[list[Frame]]:
             [frames[number] for number in numbers if 0 <= number < len(frames)]
             for numbers in _numbers_in(_convert(folder))
         ]
-    if not _is_sound(volumes, places):
+    if not _is_sound(volumes, places) or len(volumes) == len(places):
         volumes = _by_contrast(places)
     volumes = [sorted(volume, key=lambda frame: places[frame].position) for volume in volumes]
     return sorted(volumes, key=lambda v: (places[v[0]].contrast, places[v[0]].instance, v[0]))

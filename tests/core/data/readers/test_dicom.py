@@ -336,7 +336,7 @@ def test_what_is_not_a_scan_is_counted_and_left_out(tmp_path):
     assert slices.files_read() == set(study.iterdir())
     # On its own, a secondary capture is a picture that someone converted.
     np.testing.assert_array_equal(read(study / "page")[0], AXIAL[0])
-    with pytest.raises(SlicewiseError, match="localisers are left out"):
+    with pytest.raises(SlicewiseError, match="among localisers"):
         read(study / "scout")
 
 
@@ -354,13 +354,41 @@ def test_files_are_labelled_and_masked_one_by_one(tmp_path):
     np.testing.assert_array_equal(batch.masks[:, 0], masks[[1, 3, 0]])
 
 
+def test_frames_with_no_position_are_a_volume_and_may_be_a_mask(tmp_path):
+    write(tmp_path / "a.dcm", dataset_of(DEEP))
+    write(tmp_path / "m.dcm", dataset_of(np.uint8(AXIAL > 99)))
+    (tmp_path / "list.csv").write_text("path,mask\na.dcm,m.dcm\n")
+    (batch,) = SliceSet.open(tmp_path / "list.csv", labelled=False).batches(View(None, masks=True))
+    np.testing.assert_array_equal(batch.pixels[:, 0], AXIAL)
+    np.testing.assert_array_equal(batch.masks[:, 0], AXIAL > 99)
+
+
+def test_the_series_of_an_anonymous_study_share_a_hint_and_no_subject(tmp_path):
+    for study, series in np.ndindex(2, 2):
+        tags = {"PatientID": "anonymous", "StudyInstanceUID": f"1.{study}"}
+        write_volumes(
+            tmp_path / "ab"[study],
+            THREE[series : series + 1],
+            lambda v: {},
+            SeriesInstanceUID=f"1.{study}.{series}",
+            **tags,
+        )
+        for file in list((tmp_path / "ab"[study]).glob("?_0.dcm")):
+            file.rename(file.with_name(f"{series}{file.name}"))
+    table = SliceSet.open(tmp_path).table
+    assert table[["subject", "hint", "scan"]].nunique().tolist() == [1, 2, 4]
+
+
 def test_tags_give_a_study_its_sequences(tmp_path):
     for visit in "12":
         tags = {"PatientID": "P7", "StudyInstanceUID": f"1.{visit}"}
         for n, name in enumerate(["AX T2 FLAIR", "t1_se_tra"]):
             folder = tmp_path / f"{visit}{n}"
             write_series(folder, THREE[n], f"1.{visit}.{n}", SeriesDescription=name, **tags)
+    sagittal = {"cosines": [0, 1, 0, 0, 0, -1], "step": (5, 0, 0), "SeriesDescription": "SAG T1"}
+    write_series(tmp_path / "22", series="1.9", **sagittal, **tags)
     slices = SliceSet.open(tmp_path, labelled=False)
+    assert "another plane (1): 22/a" in " ".join(slices.summary())
     assert slices.sequences == ("t1", "flair")
     assert slices.table["study"].tolist() == ["1.1"] * 4 + ["1.2"] * 4
     pixels = next(slices.batches(View(None, raw=True))).pixels

@@ -90,6 +90,12 @@ def test_a_picture_may_be_one_hot(tmp_path, colours):
     assert_on_the_lesion(opened(tmp_path, "mask.png", scan))
 
 
+def test_an_array_in_another_order_is_refused(tmp_path):
+    np.save(tmp_path / "mask.npy", LESION.T)
+    with pytest.raises(SlicewiseError, match="does not say where"):
+        opened(tmp_path, "mask.npy")
+
+
 def test_a_scan_that_lost_its_header_still_takes_its_mask(tmp_path):
     assert_on_the_lesion(opened(tmp_path, MASK, nibabel.Nifti1Image(LESION * 8 + 1, np.eye(4))))
 
@@ -98,7 +104,7 @@ def test_a_scan_that_lost_its_header_still_takes_its_mask(tmp_path):
     ("values", "affine", "message"),
     [
         (LESION[2:9], np.eye(4), "does not say where"),
-        (LESION[2:9], None, "but its scan is"),
+        (LESION[2:9], None, "does not say where"),
         (LESION[2:9], AFFINE, "another shape"),
         (LESION, nibabel.affines.from_matvec(AFFINE[:3, :3], [90, 12, -16]), "outside its scan"),
     ],
