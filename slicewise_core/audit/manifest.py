@@ -1,5 +1,7 @@
 """The manifest that an audit writes: the same set, in a form that trains without a leak."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 
@@ -20,22 +22,37 @@ def training_manifest(slices: SliceSet, grouping: Grouping) -> pd.DataFrame:
             manifest[column] = table[column]
     if (split := _sealed_split(table, grouping.groups)) is not None:
         manifest["split"] = split
-    if slices.sequences:
-        manifest = _by_sequence(manifest, slices)
-    others = slices.covariates.drop(columns=list(manifest), errors="ignore")
-    return manifest.join(others).reset_index(drop=True)
+    manifest = manifest.join(slices.covariates.drop(columns=list(manifest), errors="ignore"))
+    if len(slices.sequences) > 1:
+        return _by_sequence(manifest, slices)
+    return manifest.assign(sequence=slices.sequences[0]) if slices.sequences else manifest
 
 
 def _by_sequence(manifest: pd.DataFrame, slices: SliceSet) -> pd.DataFrame:
-    """Repeat each row, under its own index, for each file that holds one of its sequences."""
-    rows = pd.concat(
-        manifest.assign(path=slices.channel(name).table["file"], sequence=name)[present]
-        for name, present in zip(slices.sequences, slices.present().T, strict=True)
-    ).sort_index(kind="stable")
-    # A file that holds several sequences is listed once; the options that read it name them.
-    places = rows[["path"]].reset_index()
-    rows.loc[places.duplicated(keep=False).to_numpy(), "sequence"] = ""
-    return rows[~places.duplicated().to_numpy()]
+    """Repeat each row for each file, or folder of DICOM files, that holds one of its sequences."""
+    verdicts = [name for name in ("label", "split") if name in manifest]
+    # Single files of one DICOM series cannot be paired with another series, but folders can.
+    files, scans = slices.table["file"], slices.table["scan"]
+    folders = files.map(lambda file: str(Path(file).parent))
+    is_series = scans.ne("") & files.groupby(scans).transform("nunique").gt(1)
+    is_whole = is_series & manifest[verdicts].groupby(folders).transform("nunique").eq(1).all(
+        axis=1
+    )
+    if is_whole.any():
+        manifest = manifest.assign(slice=manifest["slice"].astype(str).mask(is_whole, ""))
+
+    parts = []
+    for name, present in zip(slices.sequences, slices.present().T, strict=True):
+        paths = slices.channel(name).table["file"]
+        paths = paths.mask(is_whole & (paths == files), folders)
+        parts.append(manifest.assign(path=paths, sequence=name)[present])
+    rows = pd.concat(parts).sort_index(kind="stable", ignore_index=True)
+
+    # What holds several sequences or patients is listed once, and names them again when read.
+    keys = [name for name in ("path", "slice", *verdicts) if name in rows]
+    varies = rows.groupby(keys).transform("nunique") > 1
+    rows[varies.columns] = rows[varies.columns].mask(varies, "")
+    return rows.drop_duplicates(keys, ignore_index=True)
 
 
 def _sealed_split(table: pd.DataFrame, groups: np.ndarray) -> np.ndarray | None:

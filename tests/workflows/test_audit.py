@@ -3,6 +3,7 @@ import json
 import nibabel
 import numpy as np
 import pandas as pd
+import pydicom
 import pytest
 import torch
 from PIL import Image, ImageOps
@@ -166,3 +167,35 @@ def test_volumes_masks_folds_and_markup_survive_the_round_trip(tmp_path):
     pd.testing.assert_frame_equal(after[kept], before[kept])
     assert after["subject"].eq("").all()
     assert pd.read_csv(tmp_path / "out/manifest.csv")["group"].nunique() == 3
+
+
+def save_series(folder, volume, patient, sequence):
+    series = pydicom.uid.generate_uid()
+    for index, pixels in enumerate(volume):
+        file = pydicom.Dataset()
+        file.set_pixel_data(pixels, "MONOCHROME2", 8)
+        file.SOPClassUID, file.Modality = pydicom.uid.MRImageStorage, "MR"
+        file.PatientID, file.StudyInstanceUID = f"P{patient}", f"1.2.{patient}"
+        file.SeriesInstanceUID, file.SeriesDescription = series, sequence
+        file.ImageOrientationPatient, file.PixelSpacing = [1, 0, 0, 0, 1, 0], [1, 1]
+        file.ImagePositionPatient = [0, 0, 5 * index]
+        file.save_as(folder / f"{patient}-{sequence}-{index}.dcm", enforce_file_format=True)
+
+
+@pytest.mark.parametrize("layout", ["nifti", "dicom", "dicom in one folder"])
+def test_studies_of_several_sequences_read_back_as_the_same_set(tmp_path, layout):
+    for patient in range(4):
+        for number, sequence in enumerate(["T1", "FLAIR"]):
+            folder, volume = tmp_path / "data" / "ab"[patient % 2], scan(2 * patient + number, 3)
+            if layout != "dicom in one folder":
+                folder = folder / f"patient{patient}" / sequence
+            folder.mkdir(parents=True, exist_ok=True)
+            if layout == "nifti":
+                nibabel.save(nibabel.Nifti1Image(volume.T, np.eye(4)), folder / f"{sequence}.nii")
+            else:
+                save_series(folder, volume, patient, sequence)
+    run(tmp_path / "data", tmp_path / "out")
+    before, after = (SliceSet.open(tmp_path / name) for name in ("data", "out/manifest.csv"))
+    assert (len(after), after.sequences) == (12, ("t1", "flair"))
+    kept = ["key", "label", "subject", "study"]
+    pd.testing.assert_frame_equal(after.table[kept], before.table[kept])
