@@ -107,12 +107,12 @@ def _shortcuts(audit: Audit) -> list[str]:
 
 def _confounds(scores: dict[str, Any]) -> list[str]:
     sentences = [
-        f"Confound: with no image, {name} can score {_describe_score(score)}."
+        f"Confound: {name} alone can score {_describe_score(score)}."
         for name, score in worst_shortcuts(covariate_scores(scores)).items()
     ]
     if sentences:
         sentences[-1] += (
-            " Unless a column is a result of the disease or of its diagnosis, match the classes on "
+            " Unless a column was derived from the images or the diagnosis, match the classes on "
             "it, or a model may learn it instead."
         )
     if skipped := scores["covariates_skipped"]:

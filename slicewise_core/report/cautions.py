@@ -32,7 +32,7 @@ def cautions(metrics: dict[str, Any]) -> list[str]:
     if rivals:
         sentences.append(
             f"The model's balanced accuracy, {percent(metrics['balanced_accuracy'])}, is not "
-            f"clearly above what needs no image: {'; '.join(rivals)}. It may have learned such a "
+            f"clearly above that of simple clues: {'; '.join(rivals)}. It may have learned such a "
             "clue instead of the disease."
         )
     return sentences
