@@ -18,8 +18,9 @@ from slicewise_core.data.readers.geometry import LPS_TO_RAS, Grid
 from slicewise_core.data.readers.limits import check_shape, check_unpacked
 from slicewise_core.errors import SlicewiseError
 
-# Scanners bend the standard in tags that we do not use, and pydicom says so for every file.
-warnings.filterwarnings("ignore", module=r"pydicom\.valuerep")
+# Scanners bend the standard in tags that we do not use, and pydicom says so for every file. It also
+# warns of files that are cut short, which we name as bad.
+warnings.filterwarnings("ignore", module=r"pydicom\.(valuerep|filereader)")
 
 _LOCALISER = re.compile(r"locali[sz]er|scout|survey|smartbrain|(?<![a-z])(loc|3.?plane)(?![a-z])")
 _CAPTURE_TYPES = {"SCREEN SAVE", "SCREENSAVE", "SCREENSHOT", "CSA REPORT", "DOSE_INFO"}
