@@ -97,7 +97,7 @@ def _complete(
         check_classes_are_trained(entries)
     hint_from_paths(entries)
     link_similar_ids(entries, notes)
-    entries = form_studies(entries, labelled, is_listed, notes)
+    entries = form_studies(entries, is_listed, notes)
     origin: SplitOrigin = "column" if any("split" in t.found for t in tables) else "folders"
     if not any(entry.split for entry in entries):
         origin = "none"

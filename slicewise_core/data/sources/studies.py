@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from slicewise_core.data.sources.listing import Entry, left_out, some_of
+from slicewise_core.data.sources.listing import Entry, left_out
 from slicewise_core.data.sources.names import (
     DOUBTFUL_SEQUENCES,
     kind_of,
@@ -15,38 +15,29 @@ from slicewise_core.data.sources.names import (
 from slicewise_core.data.sources.sequences import in_usual_order, sequence_named
 
 
-def form_studies(
-    entries: list[Entry], labelled: bool, is_manifest: bool, notes: list[str]
-) -> list[Entry]:
-    """Fill `sequence` and `study`, so that no study has a sequence twice.
+def form_studies(entries: list[Entry], is_listed: bool, notes: list[str]) -> list[Entry]:
+    """Fill `sequence` and `study` from names, unless the source states its sequences.
 
     Args:
         entries: The scans, with their subjects or hints.
-        labelled: Whether they are for training.
-        is_manifest: Whether the user listed each one, so that none may be left out.
-        notes: Takes sentences on what was understood.
+        is_listed: Whether the user listed each one, so that none may be left out.
+        notes: Takes a sentence on what is left out.
 
     Returns:
         The entries to use, with the sequences of a study together and in the usual order.
     """
-    guessed = not any(entry.sequence or entry.channels for entry in entries)
-    if guessed:
+    is_stated = any(entry.sequence or entry.channels for entry in entries)
+    if not is_stated:
         _name_sequences(entries)
     if not any(entry.sequence for entry in entries):
         return entries
-    before = [entry.study for entry in entries]
-    _separate_repeats([entry for entry in entries if kind_of(entry.file) != "dicom"], guessed)
-    if guessed and not _are_channels(entries, labelled, notes):
-        for entry, study in zip(entries, before, strict=True):
-            entry.sequence, entry.study = "", study
-        return entries
+    if not is_stated:
+        _drop_doubtful_sequences(entries)
+        entries = entries if is_listed else _without_unnamed(entries, notes)
     studies = _by_study(entries)
-    if guessed and not is_manifest:
-        studies = _without_unnamed(studies, notes)
-    order = in_usual_order({entry.sequence for entry in entries})
     if all(len({entry.sequence for entry in study}) == 1 for study in studies):
-        kept = {id(entry) for study in studies for entry in study}
-        return [entry for entry in entries if id(entry) in kept]
+        return entries
+    order = in_usual_order({entry.sequence for entry in entries})
     return [e for study in studies for e in sorted(study, key=lambda e: order.index(e.sequence))]
 
 
@@ -91,62 +82,27 @@ def _by_study(entries: Iterable[Entry]) -> list[list[Entry]]:
     return list(studies.values())
 
 
-def _separate_repeats(entries: list[Entry], guessed: bool) -> None:
-    """Where one study cannot hold all of a visit's files, split it by the rest of their names."""
-    for study in _by_study(entries):
-        files = {(entry.sequence, entry.file) for entry in study if entry.sequence}
-        repeats = len(files) > len({sequence for sequence, _ in files})
-        # With no ID, or with two labels, only names that match are one study.
-        is_unsure = not study[0].subject or len({(e.label, e.split) for e in study}) > 1
-        if repeats and all(parts_of(entry.path)[-1].startswith("sub-") for entry in study):
-            _number_runs(study)
-        elif repeats or (guessed and is_unsure):
-            words = [_other_words(entry).split("_") for entry in study]
-            common = set(words[0]).intersection(*words)
-            for entry, own in zip(study, words, strict=True):
-                rest = [word for word in own if word not in common]
-                unsure = [entry.label] if guessed and is_unsure and entry.subject else []
-                entry.study = "_".join(filter(None, [entry.study, *rest, *unsure]))
-
-
-def _number_runs(study: list[Entry]) -> None:
-    """In BIDS, the first run of each sequence is the study, and the second runs are another."""
-    runs: dict[str, dict[str, int]] = defaultdict(dict)
-    for entry in study:
-        run = runs[entry.sequence].setdefault(entry.file, len(runs[entry.sequence]))
-        if run:
-            entry.study = f"{entry.study}_repeat{run}".lstrip("_")
-
-
-def _are_channels(entries: list[Entry], labelled: bool, notes: list[str]) -> bool:
-    """Whether sequences that only names gave can be trusted to pick the model's inputs."""
+def _drop_doubtful_sequences(entries: list[Entry]) -> None:
+    """`PD` names a sequence only where some study has another sequence beside it."""
     studies = [{entry.sequence for entry in study} - {""} for study in _by_study(entries)]
-    joined = {name for names in studies if len(names) > 1 for name in names}
+    doubtful = {*DOUBTFUL_SEQUENCES}.difference(*(names for names in studies if len(names) > 1))
     for entry in entries:
-        if entry.sequence in {*DOUBTFUL_SEQUENCES} - joined:
+        if entry.sequence in doubtful:
             entry.sequence = ""
-    if joined:
-        return True
-    names = {entry.sequence for entry in entries}
-    if labelled and len(names - {""}) > 1:
-        notes.append(
-            f"The names mention the sequences {some_of(in_usual_order(names - {''}))}, but no "
-            "study has two, so all are one input. A manifest's column sequence keeps them apart."
-        )
-    return not labelled or len(names) == 1
 
 
-def _without_unnamed(studies: list[list[Entry]], notes: list[str]) -> list[list[Entry]]:
+def _without_unnamed(entries: list[Entry], notes: list[str]) -> list[Entry]:
     """Leave out volumes of no known sequence beside a study's sequences: they may be masks."""
-    kept, unnamed = [], []
-    for study in studies:
-        is_named = any(entry.sequence for entry in study)
-        odd = [e for e in study if is_named and not e.sequence and kind_of(e.file) == "volume"]
-        kept.append([entry for entry in study if entry not in odd])
-        unnamed += [entry.path for entry in odd]
+    unnamed = {
+        entry.path
+        for study in _by_study(entries)
+        if any(entry.sequence for entry in study)
+        for entry in study
+        if not entry.sequence and kind_of(entry.file) == "volume"
+    }
     if unnamed:
         notes.append(
-            left_out(unnamed, "of no known sequence")
+            left_out(sorted(unnamed), "of no known sequence")
             + " To use such files, list them in a manifest with the column sequence."
         )
-    return kept
+    return [entry for entry in entries if entry.path not in unnamed]

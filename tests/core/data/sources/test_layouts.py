@@ -29,7 +29,7 @@ def test_bids_with_sessions_runs_and_derivatives(tree, rows, notes):
         ("sub-01", "ses-2", "t1", "AD", mask),
         ("sub-01", "ses-2", "t1ce", "AD", mask),
         ("sub-01", "ses-2", "flair", "AD", mask),
-        ("sub-01", "ses-2_repeat1", "flair", "AD", mask),
+        ("sub-01", "ses-2", "flair", "AD", mask),
         *[("sub-pd02", f"ses-{v}", s, "CN", "") for v in "12" for s in ("t1", "flair")],
     ]
     for source in (root, root / "participants.tsv"):

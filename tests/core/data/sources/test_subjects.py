@@ -42,15 +42,9 @@ def test_numbers_that_start_again_are_other_people(tree, rows, folders):
     assert len({*rows(root, "hint")}) == 6
 
 
-@pytest.mark.parametrize("names", ["PD/1_PD HC/2_HC", "x/1_t1 y/2_flair", "x/1_t1 y/2"])
-def test_a_name_does_not_hand_the_class_to_a_channel(tree, rows, names):
-    assert {*rows(tree([f"{name}.nii" for name in names.split()]), "sequence")} == {("",)}
-
-
-def test_files_of_two_labels_are_not_one_study(tree, rows):
-    text = "path,label,subject\np_t1.nii,MCI,p\np_t2.nii,AD,p\n"
-    root = tree(["p_t1.nii", "p_t2.nii"], {"list.csv": text})
-    assert rows(root, "sequence label") == [("", "MCI"), ("", "AD")]
+def test_pd_is_a_sequence_only_beside_another(tree, rows):
+    assert rows(tree(["x/1_PD.nii", "y/2_HC.nii"]), "sequence") == [("",), ("",)]
+    assert rows(tree(["x/1_T2.nii"]), "sequence") == [("t2",), ("pd",), ("",)]
 
 
 def test_a_patient_s_own_folder_as_the_source(tree, rows):
