@@ -16,6 +16,7 @@ from slicewise_core.data.sources.tables import clinical
 from slicewise_core.data.sources.tables.columns import Table
 from slicewise_core.data.sources.tables.labels import read_labels
 from slicewise_core.data.sources.tables.manifests import is_manifest, read_manifest
+from slicewise_core.data.sources.tables.survey import is_sound
 from slicewise_core.errors import SlicewiseError
 
 
@@ -24,9 +25,11 @@ def manifests_among(
 ) -> list[Table]:
     """The tables that decide what a folder holds: one manifest, one for each split, or none."""
     manifests = [table for table in tables if table.file.stem.lower() == "manifest"][:1]
+    manifests = [table for table in manifests if is_manifest(table) or not table.has_ids()]
     if not manifests and (listing := list(filter(is_manifest, tables))):
         names = {name.casefold() for scan in scans for name in parts_of(scan)}
         manifests = [table for table in listing if _labels_scans(table, names)]
+        manifests = [table for table in manifests if is_sound(table, labelled, notes)]
     if len({*map(_split_of_table, manifests)} - {""}) == len(manifests) or len(manifests) == 1:
         return manifests
     files = some_of(table.file.name for table in manifests)
@@ -83,7 +86,7 @@ def list_by_layout(
     for entry in entries:
         if split := split_of(entry):  # The folder above imagesTr is the task's.
             entry.split, entry.label = entry.split or split, ""
-    joins = _join(entries, tables, notes)
+    joins = _join(entries, tables, labelled, notes)
     if is_source:
         entries = _only_joined(entries, tables[0], joins, notes)
     if labelled:
@@ -99,11 +102,13 @@ def list_by_layout(
         if sources:
             _take_labels(entries, sources, is_source or bool(columns.label), notes)
         elif question:
-            raise SlicewiseError(f"{question} {_no_labels(root, joins)}" if joins else question)
+            raise SlicewiseError(
+                f"{question} {_no_labels(root, joins, tables)}" if joins else question
+            )
         elif not any(entry.label for entry in entries):
-            raise _no_labels(root, joins)
+            raise _no_labels(root, joins, tables)
         elif columns.label and columns.label not in FOLDER_LEVELS:
-            raise joins[0].table.missing("label") if joins else _no_labels(root, joins)
+            raise joins[0].table.missing("label") if joins else _no_labels(root, joins, tables)
     except SlicewiseError:
         if labelled:
             raise
@@ -114,8 +119,8 @@ def list_by_layout(
 def _drop_unscorable_split(entries: list[Entry]) -> None:
     """Challenges publish their test part with no labels or masks. That leaves no split."""
     held_out = [entry for entry in entries if entry.split in ("val", "test")]
-    is_task = any(map(split_of, entries))
-    if (held_out or is_task) and not any(entry.label or entry.mask for entry in held_out):
+    has_patients = any(entry.subject or entry.hint or split_of(entry) for entry in entries)
+    if has_patients and not any(entry.label or entry.mask for entry in held_out):
         for entry in entries:
             entry.split = ""
 
@@ -141,16 +146,18 @@ def _with_bare_numbers(names: set[str]) -> set[str]:
     return names | {name.lstrip("0") for name in names if name.isdigit()}
 
 
-def _join(entries: list[Entry], tables: list[Table], notes: list[str]) -> list[clinical.Join]:
+def _join(
+    entries: list[Entry], tables: list[Table], labelled: bool, notes: list[str]
+) -> list[clinical.Join]:
     paths = clinical.Paths(entries if tables else [])
     joins, unused = [], []
     for table in tables:
-        if join := clinical.join(table, paths):
-            table.check_shape()
-            joins.append(join)
-            notes.append(f"{table.file.name} is joined by its column {table.header[join.column]}.")
-        else:
+        join = clinical.join(table, paths)
+        if not join:
             unused.append(table.file.name)
+        elif is_sound(table, labelled, notes):
+            joins.append(join)
+            notes.append(clinical.describe(join))
     if unused:
         notes.append(
             f"Not used, since no column of IDs fits the scans' paths: {some_of(unused)}. "
@@ -221,15 +228,17 @@ def _take_labels(
     notes.append(f"The labels are {' and '.join(names)}.")
 
 
-def _no_labels(root: Path, joins: list[clinical.Join]) -> SlicewiseError:
+def _no_labels(root: Path, joins: list[clinical.Join], tables: list[Table]) -> SlicewiseError:
     if joins:
         columns = dict.fromkeys(name for join in joins for name in join.table.header)
         return SlicewiseError(
             f"Which column of {some_of(join.table.file.name for join in joins)} is the class? "
             f"Name it with --data.columns.label NAME. The columns are {some_of(columns, 30)}."
         )
+    names = some_of(table.file.name for table in tables)
+    unused = f" No row of {names} has a label and the path or ID of a scan." if tables else ""
     return SlicewiseError(
-        f"{root} has no labels. Put each class in a folder of its own, give a manifest with the "
-        "columns path and label, or add a table with the columns subject and label. If folders "
-        "named like patients or sequences are the classes, add --data.columns.label folder."
+        f"{root} has no labels.{unused} Put each class in a folder of its own, give a manifest "
+        "with the columns path and label, or add a table with the columns subject and label. If "
+        "the classes are folders named like patients or sequences, add --data.columns.label folder."
     )

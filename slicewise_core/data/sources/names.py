@@ -13,7 +13,7 @@ _DICOM_SUFFIXES = {"", ".dcm", ".dicom", ".ima"}
 _START, _END = r"(?<![a-z0-9])", r"(?![a-z0-9])"
 # The IDs of BIDS, ADNI, OASIS, TCGA, IXI, BraTS since 2023 and UPENN-GBM.
 _PUBLIC_ID = re.compile(
-    _START + r"(sub-[a-z0-9]+|\d{3}_s_\d{4,5}|oas\d_?\d{4}|tcga[_-]\w\w[_-]\w{4}|ixi\d{3}"
+    _START + r"(sub-[a-z]*\d[a-z0-9]*|\d{3}_s_\d{4,5}|oas\d_?\d{4}|tcga[_-]\w\w[_-]\w{4}|ixi\d{3}"
     r"|brats-[a-z]+-\d{5}|upenn-gbm-\d{5})" + _END,
     re.IGNORECASE,
 )

@@ -74,8 +74,7 @@ def _list_table(table: Table, columns: Columns, labelled: bool) -> Listing:
         entries = read_manifest(table, labelled, notes)
     else:
         root = table.file.parent
-        has_ids = "path" not in table.named and ("subject" in table.found or table.id_columns())
-        scans = survey(root).scans if has_ids else []
+        scans = survey(root).scans if table.has_ids() else []
         if not scans:
             raise table.missing("path")
         entries = list_by_layout(root, scans, [table], columns, labelled, notes, is_source=True)

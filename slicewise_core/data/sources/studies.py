@@ -12,7 +12,7 @@ from slicewise_core.data.sources.names import (
     visit_in,
     without_sequence,
 )
-from slicewise_core.data.sources.sequences import in_usual_order, sequence_named
+from slicewise_core.data.sources.sequences import in_usual_order, sequence_named, sequence_word
 
 
 def form_studies(entries: list[Entry], is_listed: bool, notes: list[str]) -> list[Entry]:
@@ -48,6 +48,10 @@ def _name_sequences(entries: list[Entry]) -> None:
         kind = kind_of(entry.file)
         if kind == "image" and entry.subject:
             images.append(entry)
+        elif kind == "dicom" and (entry.subject or entry.hint):
+            # Other folders, such as DWI, may hold several sequences, which tags tell apart.
+            folder = sequence_word(entry.path.rpartition("/")[0].rpartition("/")[2])
+            entry.sequence = folder if folder in ("t1", "t1ce", "t2", "flair") else ""
         elif kind == "volume":
             entry.sequence = _sequence_in_path(entry)
             entry.study = entry.study or _visit_in_path(entry)

@@ -8,6 +8,7 @@ from pathlib import Path
 from slicewise_core.data.sources.listing import Entry, left_out, some_of
 from slicewise_core.data.sources.names import (
     kind_of,
+    names_a_person,
     parts_of,
     visit_in,
     without_sequence,
@@ -118,6 +119,8 @@ def _candidates(entries: list[Entry], masks: list[str]) -> dict[str, list[str]]:
 def _of_same_patient(mask: str, by_folder: dict[str, list[Entry]]) -> list[Entry]:
     """The scans of the one study whose patient folder has the name of a folder of the mask."""
     names = parts_of(mask)
+    if any(names_a_person(name) and name not in by_folder for name in names[:-1]):
+        return []
     scans = next((by_folder[name] for name in names[:-1] or [""] if name in by_folder), [])
     beside = [entry for entry in scans if entry.path.startswith(mask.rpartition("/")[0] + "/")]
     if not beside and (visit := visit_in(names)):

@@ -175,5 +175,7 @@ def _holds_one_study(name: str, files: list[str]) -> bool:
     """Whether it has volumes with no more in their names than a sequence and the folder's."""
     own = without_sequence([name])
     stems = (parts_of(file)[-1] for file in files if kind_of(file) == "volume")
+    if name.startswith("sub-"):
+        stems = (stem.rpartition("_")[2] for stem in stems if stem.startswith(f"{name}_"))
     plain = [s for s in stems if sequence_of_file(s) and without_sequence([s]) in ([], own)]
     return len(plain) >= min(2, len(files))

@@ -84,6 +84,16 @@ def join(table: Table, paths: Paths) -> Join | None:
     return best if 2 * scans >= len(paths.by_file) or 2 * rows >= len(table.rows) else None
 
 
+def describe(found: Join) -> str:
+    """A note on a join, with the IDs that have no scan."""
+    table, cells = found.table, found.table.cells(found.column)
+    used = {row for match in found.matches for row in match.rows}
+    absent = dict.fromkeys(cell for row, cell in enumerate(cells) if cell and row not in used)
+    note = f"{table.file.name} is joined by its column {table.header[found.column]}"
+    lacking = f"; no scan was found for {len(absent):,}: {some_of(absent, 3)}" if absent else ""
+    return f"{note}{lacking}."
+
+
 def find_label(table: Table, notes: list[str]) -> list[str] | None:
     """Each row's label, if the table has a column that is plainly the class."""
     likely = table.free(_LIKELY_LABELS)

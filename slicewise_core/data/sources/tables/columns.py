@@ -61,6 +61,10 @@ class Table:
         """The columns without a role that are named as IDs are."""
         return self.free(_ID_NAME)
 
+    def has_ids(self) -> bool:
+        """Whether it could be joined to scans by ID, and the user named no column of paths."""
+        return "path" not in self.named and bool("subject" in self.found or self.id_columns())
+
     def other_cells(self, besides: list[int]) -> list[dict[str, str]]:
         """For each row, the cells of the columns without a role, by the columns' names."""
         columns = {self.header[c]: self.cells(c) for c in self.free() if c not in besides}

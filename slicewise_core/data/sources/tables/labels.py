@@ -1,6 +1,7 @@
 """A table's labels: from one column, or from a column of 0 and 1 for each class."""
 
 import re
+import unicodedata
 from collections import Counter
 from typing import NamedTuple
 
@@ -23,9 +24,10 @@ def read_labels(table: Table, notes: list[str]) -> Labels | None:
     if "label" not in table.found:
         return _one_hot(table, notes)
     labels = same_numbers(table.values("label"), notes)
-    spellings = Counter(label.casefold() for label in {*labels})
-    if alike := sorted(label for label in {*labels} if spellings[label.casefold()] > 1):
-        notes.append(f"These labels differ only in case, and are separate: {some_of(alike)}.")
+    keys = {label: unicodedata.normalize("NFKC", label).casefold().strip(".") for label in labels}
+    spellings = Counter(keys.values())
+    if alike := sorted(label for label, key in keys.items() if spellings[key] > 1):
+        notes.append(f"These labels look alike, and are separate classes: {some_of(alike)}.")
     return Labels(labels, [table.found["label"]])
 
 

@@ -57,11 +57,25 @@ def read_tables(
                 table = read_table(sheet, columns)
                 (sessions if sheet.name.endswith(_SESSIONS) else tables).append(table)
         except SlicewiseError as error:
-            if labelled:
-                hint = "If it does not describe these scans, move it out of the folder."
-                raise SlicewiseError(f"{error} {hint}") from error
-            notes.append(f"A table is not used. {error}")
+            _report(error, labelled, notes)
     return tables + _joined_sessions(sessions)
+
+
+def is_sound(table: Table, labelled: bool, notes: list[str]) -> bool:
+    """Whether a table's rows fit its header. If not, training stops."""
+    try:
+        table.check_shape()
+    except SlicewiseError as error:
+        _report(error, labelled, notes)
+        return False
+    return True
+
+
+def _report(error: SlicewiseError, labelled: bool, notes: list[str]) -> None:
+    if labelled:
+        advice = "If it does not describe these scans, move it out of the folder."
+        raise SlicewiseError(f"{error} {advice}") from error
+    notes.append(f"A table is not used. {error}")
 
 
 def _joined_sessions(tables: list[Table]) -> list[Table]:

@@ -162,6 +162,11 @@ def test_plain_folders_of_images_say_only_the_class(tree, rows, notes, classes):
     assert not notes(tree(paths))
 
 
+def test_sub_acute_is_not_a_bids_subject(tree, rows):
+    root = tree(["control/1.png", "stroke/acute/1.png", "stroke/sub-acute/1.png"])
+    assert {*rows(root, "subject")} == {("",)}
+
+
 def test_classes_that_each_count_from_one(tree, rows):
     root = tree([f"{c}/p{n}/1.png" for c in ("AD", "CN") for n in "12"])
     subjects, hints = zip(*rows(root, "subject hint"), strict=True)
@@ -216,6 +221,16 @@ def test_what_lies_beside_a_study_is_no_channel(tree, rows, notes):
     ]
     assert "2 files of no known sequence" in notes(root)
     assert "2 files as pictures" in notes(root)
+
+
+def test_a_mask_never_goes_to_another_patient(tree, rows):
+    root = tree(["sub-1/ses-1/sub-1_ses-1_T1w.nii", "derivatives/sub-2/ses-1/sub-2_ses-1_mask.nii"])
+    assert rows(root, "subject mask", labelled=False) == [("sub-1", "")]
+
+
+def test_dicom_folders_of_a_patient_name_sequences(tree, rows):
+    root = tree([f"p1/{name}/1.dcm" for name in ("DWI", "FLAIR", "T1wCE")])
+    assert rows(root, "sequence", labelled=False) == [("t1ce",), ("flair",), ("",)]
 
 
 def test_a_mask_is_not_guessed_among_several(tree, rows, notes):

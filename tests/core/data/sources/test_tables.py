@@ -82,6 +82,7 @@ def test_a_manifest_in_each_split_folder(tree, rows):
 def test_a_faulty_table_of_labels_is_not_passed_over(tree, rows, content, message):
     with pytest.raises(SlicewiseError, match=message):
         rows(tree(SLICES, {"labels.csv": content}), "")
+    assert len(rows(tree([]), "", labelled=False)) == len(SLICES)
 
 
 def test_tables_of_something_else_change_nothing(tree, rows, notes):
@@ -155,9 +156,10 @@ def test_ids_as_public_sets_write_them(tree, rows, form, cell):
     assert "" != one != other != ""
 
 
-def test_a_patient_with_no_row_takes_nobody_s(tree, rows):
+def test_a_patient_with_no_row_takes_nobody_s(tree, rows, notes):
     paths = [f"{name}/1.png" for name in ("001", "002", "001_2", "009")]
-    root = tree(paths, {"clinical.csv": "patient,label\n1,a\n2,b\n"})
+    root = tree(paths, {"clinical.csv": "patient,label\n1,a\n2,b\n5,a\n"})
+    assert "no scan was found for 1: 5" in notes(root)
     assert rows(root, "path label") == [("001/1.png", "a"), ("002/1.png", "b")]
 
 
