@@ -59,6 +59,7 @@ def read_manifest(table: Table, labelled: bool, notes: list[str]) -> list[Entry]
         Entry(file="", covariates=others, **{role: cells[role][row] for role in cells})  # type: ignore[arg-type]
         for row, others in enumerate(covariates)
     ]
+    _hint_from_groups(entries, table)
     _drop_false_subjects(entries, notes)
     _name_sequences(entries)
     return _find_files(entries, Finder(table.file.parent), notes)
@@ -122,6 +123,18 @@ def _find_lesser_columns(table: Table, notes: list[str]) -> None:
             f"The column {name} is not taken for the subject. If it names patients, add "
             f"--data.columns.subject {name!r}."
         )
+
+
+def _hint_from_groups(entries: list[Entry], table: Table) -> None:
+    """The audit writes `group` beside `subject`: an inferred group, or one of its subjects."""
+    for column in table.free("group"):
+        members = defaultdict(set)
+        for entry, group in zip(entries, table.cells(column), strict=True):
+            members[group].add(entry.subject)
+        if all(g.startswith(INFERRED) or g in subjects for g, subjects in members.items()):
+            for entry in entries:
+                group = entry.covariates.pop(table.header[column])
+                entry.hint = "" if members[group] == {group} else group
 
 
 def _drop_false_subjects(entries: list[Entry], notes: list[str]) -> None:

@@ -50,6 +50,13 @@ def test_inferred_groups_and_placeholders_are_not_subjects(manifest, rows):
     assert rows(file, "subject hint") == [("", "inferred-ab12"), ("", ""), ("p1", "")]
 
 
+def test_the_audit_s_groups_beside_subjects_are_hints(manifest, rows):
+    file = manifest("label,group,subject", "x,inferred-ab12,", "x,p1,p1", "y,p1,")
+    assert rows(file, "subject hint") == [("", "inferred-ab12"), ("p1", "p1"), ("", "p1")]
+    file = manifest("label,group,subject", "x,ill,p1", "x,ill,p2", "y,well,p3")
+    assert rows(file, "hint covariates")[0] == ("", {"group": "ill"})
+
+
 def test_one_hot_columns(manifest, rows):
     file = manifest("glioma,normal,age", "1,0,50", "0,0,51", "0.0,1.0,52")
     assert rows(file, "label covariates") == [("glioma", {"age": "50"}), ("normal", {"age": "52"})]
