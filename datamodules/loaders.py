@@ -1,85 +1,107 @@
-"""The two kinds of batch: a whole feature matrix, or a handful of uint8 slices."""
+"""Loaders that cut a tensor of ready inputs into batches."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Sampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from datamodules.parts import SlicePart
 from slicewise_core import distributed
-from slicewise_core.data.slices import SliceSet
-from slicewise_core.features.network import Network
+from slicewise_core.data.options import View
 
 
-class FeatureBatch(NamedTuple):
-    features: Tensor
+@dataclass(frozen=True)
+class BatchPlan:
+    """What a datamodule puts into its batches. The default suits any LightningModule.
+
+    Attributes:
+        inputs: Computes the inputs of a whole part, once; by default its uint8 slices at 224².
+        batch_size: Rows per batch, over all devices together; `None` makes one batch.
+        classes: The names that labels count; by default the source's own, sorted.
+        first_epoch: The Trainer's epoch from which shuffling counts.
+    """
+
+    inputs: Callable[[SlicePart], Tensor] | None = None
+    batch_size: int | None = 32
+    classes: Sequence[str] = ()
+    first_epoch: int = 0
+
+
+class ReadyBatch(NamedTuple):
+    """The `inputs` that a `BatchPlan` computed, and their class numbers, -1 where unknown."""
+
+    inputs: Tensor
     labels: Tensor
-    groups: Tensor
 
 
-def feature_loader(batch: FeatureBatch) -> DataLoader:
-    """One batch of all rows. The head cuts it up on the device, far faster than a loader could."""
-    return _loader([batch])
+class _Batches(Dataset):
+    """Gives a whole batch for a tensor of rows, which is far faster than row by row."""
 
-
-def _loader(dataset: Any, **options: Any) -> DataLoader:
-    # Without a generator of its own, a loader draws from the global one whenever it restarts.
-    return DataLoader(dataset, batch_size=None, generator=torch.Generator(), **options)
-
-
-def shuffled_batches(rows: int, batch_size: int, seed: int, device: torch.device) -> list[Tensor]:
-    """This process's part of each batch of one epoch. Batches are even, so none is a lone row."""
-    order = torch.randperm(rows, generator=torch.Generator().manual_seed(seed)).to(device)
-    count = batch_count(rows, batch_size)
-    return [
-        batch[distributed.rank() :: distributed.world_size()] for batch in order.tensor_split(count)
-    ]
-
-
-def batch_count(rows: int, batch_size: int) -> int:
-    # Batch normalisation needs two rows in every process.
-    return max(min(math.ceil(rows / batch_size), rows // (2 * distributed.world_size())), 1)
-
-
-class ShuffledBatches(Sampler[Tensor]):
-    """An order that follows from the seed and the epoch alone, so a resumed run repeats it."""
-
-    def __init__(self, rows: int, batch_size: int, seed: int) -> None:
-        self.rows, self.batch_size, self.seed, self.epoch = rows, batch_size, seed, 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+    def __init__(self, inputs: Tensor, labels: Tensor, is_ready: bool) -> None:
+        self.inputs, self.labels, self.is_ready = inputs, labels.to(inputs.device), is_ready
 
     def __len__(self) -> int:
-        return batch_count(self.rows, self.batch_size)
+        return len(self.labels)
+
+    def __getitem__(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        pair = self.inputs[rows], self.labels[rows]
+        return ReadyBatch(*pair) if self.is_ready else pair
+
+
+class BatchRows(DistributedSampler):
+    """This process's rows of each batch. No row is repeated to even the processes out.
+
+    Lightning leaves a `DistributedSampler` in place, and tells it the epoch.
+
+    Args:
+        rows: How many rows there are.
+        plan: Gives the batch size.
+        seed: With one, the order follows from it and the epoch alone, so a resumed run repeats it.
+    """
+
+    def __init__(self, rows: int, plan: BatchPlan, seed: int | None) -> None:
+        super().__init__(range(rows), distributed.world_size(), distributed.rank())  # type: ignore[arg-type]
+        self.rows, self.plan, self.shuffle_seed = rows, plan, seed
+
+    def __len__(self) -> int:
+        count = math.ceil(self.rows / (self.plan.batch_size or self.rows))
+        if self.shuffle_seed is None:
+            return count
+        # Batch normalisation needs two rows in every process.
+        return max(min(count, self.rows // (2 * self.num_replicas)), 1)
 
     def __iter__(self) -> Iterator[Tensor]:
-        seed = epoch_seed(self.seed, self.epoch)
-        yield from shuffled_batches(self.rows, self.batch_size, seed, torch.device("cpu"))
+        order = torch.arange(self.rows)
+        if self.shuffle_seed is not None:
+            seed = epoch_seed(self.shuffle_seed, self.epoch - self.plan.first_epoch)
+            order = torch.randperm(self.rows, generator=torch.Generator().manual_seed(seed))
+        for batch in order.tensor_split(len(self)):
+            yield batch[self.rank :: self.num_replicas]
 
 
 def epoch_seed(seed: int, epoch: int, rank: int = -1) -> int:
+    """Derive a seed for one epoch, in one process or in all."""
     return hash((seed, epoch, rank)) % 2**32
 
 
-def pixel_loader(
-    slices: SliceSet,
-    labels: Tensor,
-    network: Network,
-    *,
-    batch_size: int,
-    seed: int | None,
-    device: torch.device,
-) -> DataLoader:
-    """Batches of slices that were cropped and resized once. With a `seed` they are shuffled."""
-    pixels = torch.empty(len(slices), 1, network.size, network.size, dtype=torch.uint8)
-    for batch in slices.batches(network.view):
-        pixels[batch.rows] = network.preprocess(torch.from_numpy(batch.pixels).to(device)).cpu()
-    in_order = torch.arange(len(slices)).split(batch_size)
-    return _loader(
-        TensorDataset(pixels, labels),
-        sampler=in_order if seed is None else ShuffledBatches(len(slices), batch_size, seed),
-        pin_memory=device.type == "cuda",
+def make_loader(part: SlicePart, plan: BatchPlan, seed: int | None = None) -> DataLoader:
+    """Make the loader of a part.
+
+    Args:
+        part: The slices.
+        plan: What the batches hold.
+        seed: Shuffles them.
+    """
+    inputs = plan.inputs(part) if plan.inputs else part.pixels(View(), lambda pixels: pixels)
+    return DataLoader(
+        _Batches(inputs, part.labels, is_ready=plan.inputs is not None),
+        batch_size=None,
+        sampler=BatchRows(len(part.labels), plan, seed),
+        pin_memory=part.device.type == "cuda" and inputs.is_cpu,
+        # Without a generator of its own, a loader draws from the global one whenever it restarts.
+        generator=torch.Generator(),
     )

@@ -1,6 +1,8 @@
 """A source of slices as a LightningDataModule."""
 
 import copy
+import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -12,7 +14,8 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from datamodules.loaders import FeatureBatch, feature_loader, pixel_loader
+from datamodules.loaders import BatchPlan, make_loader
+from datamodules.parts import SlicePart, TrainingData
 from slicewise_core import distributed
 from slicewise_core.data.options import Columns, ReadOptions
 from slicewise_core.data.slices import SliceSet
@@ -20,16 +23,17 @@ from slicewise_core.data.source_options import SourceOptions
 from slicewise_core.devices import default_device
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
-from slicewise_core.features.extraction import extract, identity
+from slicewise_core.features.store import FeatureStore
 from slicewise_core.specs import Configurable
 from slicewise_core.splitting.groups import Grouping, assign_groups
 from slicewise_core.splitting.splits import Split, folds, holdout
 
-_FEATURE_MATRICES_KEPT = 4
-
 
 class SliceDataModule(Configurable, LightningDataModule):
     """Scans, grouped by patient and split.
+
+    Its batches are (B, 1, 224, 224) uint8 slices and their class numbers, unless `plan_batches`
+    asks for something else. The split follows Lightning's `seed_everything`, or else the seed 0.
 
     Args:
         source: A folder or a manifest (CSV or xlsx); for prediction, also one file.
@@ -46,7 +50,7 @@ class SliceDataModule(Configurable, LightningDataModule):
 
     def __init__(
         self,
-        source: str | None = None,
+        source: str | os.PathLike | None = None,
         columns: Columns = Columns(),
         read: ReadOptions = ReadOptions(),
         subject_pattern: str | None = None,
@@ -58,13 +62,17 @@ class SliceDataModule(Configurable, LightningDataModule):
         folds: int = 5,
     ) -> None:
         super().__init__()
+        source = None if source is None else os.fspath(source)
         self.source_options = SourceOptions(source, columns, read, subject_pattern, skip_bad)
         self.source, self.read, self.classes = source, read, classes
         self.grouped, self.folds = grouped, folds
         self.test_fraction, self.val_fraction = test_fraction, val_fraction
-        self.seed = 0
         self.device = default_device()
-        self._matrices: dict[str, Tensor] = {}
+        self.plan_batches(BatchPlan())
+
+    @cached_property
+    def seed(self) -> int:
+        return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
     @cached_property
     def slices(self) -> SliceSet:
@@ -89,6 +97,10 @@ class SliceDataModule(Configurable, LightningDataModule):
     @cached_property
     def labels(self) -> Tensor:
         return torch.tensor(pd.Index(self.class_names).get_indexer(self.slices.table["label"]))
+
+    @cached_property
+    def store(self) -> FeatureStore:
+        return FeatureStore(self.slices)
 
     @cached_property
     def group_numbers(self) -> Tensor:
@@ -119,48 +131,93 @@ class SliceDataModule(Configurable, LightningDataModule):
     def with_split(self, split: Split) -> Self:
         """The same slices and features under another split."""
         other = copy.copy(self)
-        other.split = split
+        other.split, other.store = split, self.store
+        other.plan_batches(BatchPlan())
         return other
 
-    @property
-    def validation_is_given(self) -> bool:
-        return bool((self.slices.table["split"].iloc[self.split.val] == "val").any())
-
-    def with_validation_in_training(self) -> Self:
-        train, val = self.split.train, self.split.val
-        return self.with_split(replace(self.split, train=np.union1d(train, val), val=val[:0]))
-
-    def features(self, extractor: Extractor) -> Tensor:
-        """The features of all the slices. Folds and trials share them."""
-        key = identity(extractor, self.device)
-        matrix = self._matrices.pop(key, None)
-        self._matrices[key] = (
-            extract(extractor, self.slices, self.device) if matrix is None else matrix
+    def features(self, extractors: Sequence[Extractor], rows: np.ndarray | None = None) -> Tensor:
+        """Return the features of some rows, or of all. Folds and trials share them."""
+        return (
+            self._part(np.arange(len(self.slices)) if rows is None else rows)
+            .examples(extractors)
+            .features
         )
-        if len(self._matrices) > _FEATURE_MATRICES_KEPT:
-            del self._matrices[next(iter(self._matrices))]
-        return self._matrices[key]
 
-    def feature_batch(self, extractor: Extractor, rows: np.ndarray) -> FeatureBatch:
-        columns = self.features(extractor), self.labels, self.group_numbers
-        return FeatureBatch(*(column[rows] for column in columns))
+    def training_data(self) -> TrainingData:
+        """Return the training and validation parts."""
+        train, val = self.split.train, self.split.val
+        return TrainingData(
+            self.class_names,
+            self._part(train),
+            self._part(val) if len(val) else None,
+            self.seed,
+            may_train_on_val=not (self.slices.table["split"].iloc[val] == "val").any(),
+            read=self.read,
+        )
+
+    def plan_batches(self, plan: BatchPlan) -> None:
+        """Set what the loaders give from now on."""
+        self.batch_plan = plan
+        self._loaders: dict[str, DataLoader] = {}
+
+    def read_as(self, read: ReadOptions) -> None:
+        """Read the files another way, and forget all that came from the earlier reading."""
+        self.read, self.source_options = read, replace(self.source_options, read=read)
+        for name in [
+            "slices",
+            "grouping",
+            "class_names",
+            "labels",
+            "store",
+            "group_numbers",
+            "split",
+        ]:
+            vars(self).pop(name, None)
+
+    def setup(self, stage: str) -> None:
+        if self.trainer:
+            self.device = self.trainer.strategy.root_device
 
     def train_dataloader(self) -> DataLoader:
-        return self._loader(self.split.train, training=True)
+        return self._loader("train")
 
-    def val_dataloader(self) -> DataLoader:
-        return self._loader(self.split.val, training=False)
+    def val_dataloader(self) -> DataLoader | list[DataLoader]:
+        return self._loader("val") if len(self.split.val) else []
 
-    def _loader(self, rows: np.ndarray, training: bool) -> DataLoader:
-        assert self.trainer is not None
-        model: Any = self.trainer.lightning_module
-        if not model.learns_from_pixels:
-            return feature_loader(self.feature_batch(model.extractor, rows))
-        return pixel_loader(
-            self.slices.subset(rows),
-            self.labels[rows],
-            model.extractor,
-            batch_size=model.tuning.batch_size,
-            seed=self.seed if training else None,
-            device=self.device,
+    def test_dataloader(self) -> DataLoader:
+        if not len(self.split.test):
+            raise SlicewiseError(f"{self.source} has no test part. Raise test_fraction.")
+        return self._loader("test")
+
+    def predict_dataloader(self) -> DataLoader:
+        """Give every slice of the source, which needs no labels, in the order of its rows."""
+        slices = self.source_options.open(labelled=False)
+        rows = torch.arange(len(slices))
+        unknown = torch.full_like(rows, -1)
+        part = SlicePart(FeatureStore(slices), rows.numpy(), unknown, rows, self.device)
+        return make_loader(part, self.batch_plan)
+
+    def _loader(self, name: str) -> DataLoader:
+        if name not in self._loaders:
+            part = self._part(getattr(self.split, name), self.batch_plan.classes)
+            seed = self.seed if name == "train" else None
+            self._loaders[name] = make_loader(part, self.batch_plan, seed)
+        return self._loaders[name]
+
+    def _part(self, rows: np.ndarray, classes: Sequence[str] = ()) -> SlicePart:
+        labels = self.labels[rows]
+        if classes:
+            check_classes_are_known(
+                [self.class_names[number] for number in labels.unique()], classes
+            )
+            labels = torch.tensor(pd.Index(classes).get_indexer(self.class_names))[labels]
+        return SlicePart(self.store, rows, labels, self.group_numbers[rows], self.device)
+
+
+def check_classes_are_known(labels: Sequence[str], classes: Sequence[str]) -> None:
+    """Refuse to score a model on labels that are not among its classes."""
+    if unknown := sorted(set(labels) - set(classes)):
+        raise SlicewiseError(
+            f"The model knows the classes {list(classes)}, but not {unknown[0]!r}. Rename that "
+            "class, or choose others with --data.classes."
         )

@@ -2,7 +2,8 @@
 
 from lightning_modules.estimator import EstimatorHead
 from lightning_modules.fesae import FESAE
-from lightning_modules.finetune import FineTune, Tuning
+from lightning_modules.finetune import FineTune
+from lightning_modules.network import Tuning
 from lightning_modules.recipe import Recipe
 from lightning_modules.stack import Stack
 

@@ -1,20 +1,20 @@
 """A scikit-learn pipeline as a recipe's head."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from datamodules import SliceDataModule
-from datamodules.loaders import FeatureBatch
-from lightning_modules.finetune import Tuning
+from datamodules.parts import Examples, TrainingData
 from lightning_modules.frozen import FeatureHead
-from lightning_modules.recipe import Recipe, Train
+from lightning_modules.network import Tuning
+from lightning_modules.recipe import Recipe
+from lightning_modules.stages import FitStage, Stage
 from slicewise_core import distributed
+from slicewise_core.devices import running_on
 from slicewise_core.errors import SlicewiseError
-from slicewise_core.estimators.pipeline import fit_steps
-from slicewise_core.estimators.scores import class_logits
 from slicewise_core.features.base import Extractor
 
 
@@ -37,36 +37,45 @@ class EstimatorHead(FeatureHead):
         self.steps, self.refit = steps, refit
         self.pipeline: Any = None
         self._saved: Tensor | None = None
-        self.anchor = nn.Parameter(torch.zeros(()))  # DDP refuses a module without parameters.
-
-    def learn(self, data: SliceDataModule, train: Train) -> None:
-        super().learn(data, train)
-        if self.refit and len(data.split.val) and not data.validation_is_given:
-            train(self, data.with_validation_in_training())
-            self.refitted = True
+        self.anchor = nn.Parameter(torch.zeros(()))  # What the idle step of `FitStage` trains.
 
     def start_from(self, earlier: Recipe) -> None:
         if not any(True for _ in self.extractor.parameters()):
             raise SlicewiseError("This recipe has no network, so it cannot start from weights.")
         super().start_from(earlier)
 
-    def configure_optimizers(self) -> None:
-        return None
+    def stages(self) -> dict[str, int]:
+        return {"fit": 1}
 
-    def training_step(self, batch: FeatureBatch) -> None:
-        self.pipeline, self._saved = distributed.on_rank_zero(lambda: self._fit(batch)), None
+    def make_stage(self, name: str, epochs: int) -> Stage:
+        return FitStage(self, name)
 
-    def _fit(self, batch: FeatureBatch) -> Any:
-        labels, groups = batch.labels.cpu().numpy(), batch.groups.cpu().numpy()
-        try:
-            return fit_steps(self.steps, _table(batch.features), labels, groups, self.seed)
-        except ValueError as error:  # scikit-learn checks its settings only now.
-            raise SlicewiseError(f"The head cannot be fitted: {error}") from error
+    def fit_head(self, data: TrainingData) -> None:
+        """Fit the pipeline, calibrate it, and refit it where the validation part may be used."""
+        train = data.train.examples(self.extractors)
+        self._fit(train, data.seed)
+        self.calibrate(data)
+        if self.refit and data.val and data.may_train_on_val:
+            both = zip(train, data.val.examples(self.extractors), strict=True)
+            self._fit(Examples(*map(torch.cat, both)), data.seed)
+            self.refitted = True
 
-    def validation_step(self, batch: FeatureBatch) -> None:
-        """There are no epochs to follow; `learn` scores the validation part."""
+    def _fit(self, examples: Examples, seed: int) -> None:
+        from slicewise_core.estimators.pipeline import fit_steps
+
+        def fit() -> Any:
+            table, labels, groups = _table(examples.features), examples.labels, examples.groups
+            try:
+                with running_on(self.device):
+                    return fit_steps(self.steps, table, labels.numpy(), groups.numpy(), seed)
+            except ValueError as error:  # scikit-learn checks its settings only now.
+                raise SlicewiseError(f"The head cannot be fitted: {error}") from error
+
+        self.pipeline, self._saved = distributed.on_rank_zero(fit), None
 
     def scores(self, features: Tensor) -> Tensor:
+        from slicewise_core.estimators.scores import class_logits
+
         logits = class_logits(self.pipeline, _table(features), len(self.classes))
         return torch.from_numpy(logits).to(features)
 
@@ -92,7 +101,18 @@ class EstimatorHead(FeatureHead):
 
         super().set_extra_state(state)
         self._saved = saved = state["pipeline"]
-        self.pipeline = None if saved is None else loads(saved.numpy().tobytes(), self.trusted)
+        trusted = [*self.trusted, *_classes_in(self.steps)]
+        self.pipeline = None if saved is None else loads(saved.cpu().numpy().tobytes(), trusted)
+
+
+def _classes_in(value: Any) -> Iterator[str]:
+    """The classes of some steps. Whoever made those steps has already trusted them."""
+    if hasattr(value, "get_params"):
+        yield f"{type(value).__module__}.{type(value).__name__}"
+        value = value.get_params(deep=False)
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _classes_in(item)
 
 
 def _table(features: Tensor) -> np.ndarray:

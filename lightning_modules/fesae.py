@@ -1,6 +1,5 @@
 """The feature-enhanced stacked autoencoder."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, Literal
@@ -8,16 +7,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from datamodules import SliceDataModule
-from datamodules.loaders import FeatureBatch, epoch_seed, shuffled_batches
-from lightning_modules.finetune import Tuning
+from datamodules.parts import TrainingData
+from lightning_modules.fesae_stages import FineTuning, Pretraining, Softmax
 from lightning_modules.frozen import FeatureHead
+from lightning_modules.network import Tuning
 from lightning_modules.recipe import Recipe
+from lightning_modules.stages import Stage
 from slicewise_core import distributed
-from slicewise_core.estimators.pipeline import fit_estimator
 from slicewise_core.features.base import Extractor
 from slicewise_core.nn.autoencoder import Penalties, SparseAutoencoder
-from slicewise_core.nn.energy import dynamic_alpha
+from slicewise_core.nn.resizing import reshape_linear
 from slicewise_core.nn.scaling import Standardise
 
 
@@ -93,20 +92,18 @@ class FESAE(FeatureHead):
             SparseAutoencoder(inputs, hidden, 1.0 if alpha == "dynamic" else alpha)
             for inputs, hidden in pairwise([width, *hidden_sizes])
         )
-        self.code_width = hidden_sizes[-1]
-        self.warm_started = False
+        self.output = nn.Linear(hidden_sizes[-1], 1)
 
     def make_output_layer(self, n_classes: int) -> None:
-        self.output = nn.Linear(self.code_width, n_classes)
+        reshape_linear(self.output, self.output.in_features, n_classes)
 
     def start_from(self, earlier: Recipe) -> None:
         super().start_from(earlier)
         if isinstance(earlier, FESAE):
             self.load_state_dict(earlier.state_dict())
-            self.history, self.temperature, self.warm_started = [], 1.0, True
 
     def encode(self, features: Tensor, depth: int | None = None) -> Tensor:
-        """The code after `depth` autoencoders; at depth 0, the scaled features."""
+        """Return the code after `depth` autoencoders; at depth 0, the scaled features."""
         code = self.scale(features) * self.selected
         for autoencoder in list(self.autoencoders)[:depth]:
             code = autoencoder(code)
@@ -116,107 +113,36 @@ class FESAE(FeatureHead):
         return self.output(self.encode(features))
 
     def stages(self) -> dict[str, int]:
-        # Pretraining would undo what an earlier run has learned.
+        # Pretraining would undo what an earlier fit has learned.
         return {
-            name: 0 if self.warm_started and name.startswith("pretrain") else epochs
+            name: epochs
             for name, epochs in self.epochs.items()
+            if epochs and not (self.warm_started and name.startswith("pretrain"))
         }
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        self._inputs: dict[str, Tensor] = {}
-        if stage != "fit" or self.warm_started:
-            return
-        data: SliceDataModule = self.trainer.datamodule  # type: ignore[attr-defined]
-        batch = data.feature_batch(self.extractor, data.split.train)
-        self.scale.fit(batch.features)
+    def make_stage(self, name: str, epochs: int) -> Stage:
+        kind = {"softmax": Softmax, "finetune": FineTuning}.get(name, Pretraining)
+        return kind(self, name, epochs)
+
+    @torch.no_grad()
+    def fit_scales(self, stage: str, data: TrainingData) -> None:
+        """Scale the features, and the code of each layer below a stage, on the training part."""
+        features, labels, groups = data.train.examples(self.extractors)
+        if stage == next(iter(self.stages())):
+            self._start(features, labels, groups, data.seed)
+        below: list[Any] = list(self.autoencoders)[: list(self.epochs).index(stage)]
+        for depth, layer in enumerate(below):
+            layer.fit_code_scale(self.encode(features.to(self.device), depth))
+
+    def _start(self, features: Tensor, labels: Tensor, groups: Tensor, seed: int) -> None:
+        # Drawn anew on the CPU, so that the weights follow from the data's seed alone.
+        for layer in (*self.autoencoders.modules(), self.output):
+            if isinstance(layer, nn.Linear):
+                layer.load_state_dict(nn.Linear(layer.in_features, layer.out_features).state_dict())
+        self.scale.fit(features)
         if self.selector is not None:
-            table, labels, groups = (column.numpy() for column in batch)
-            kept = distributed.on_rank_zero(
-                lambda: fit_estimator(self.selector, table, labels, groups, self.seed).get_support()
-            )
+            from slicewise_core.estimators.pipeline import fit_estimator
+
+            arguments = self.selector, features.numpy(), labels.numpy(), groups.numpy(), seed
+            kept = distributed.on_rank_zero(lambda: fit_estimator(*arguments).get_support())
             self.selected.copy_(torch.from_numpy(kept))
-
-    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        """One optimiser per stage, holding only what that stage may change."""
-        encoders = [
-            each for name, each in self.autoencoders.named_parameters() if "encoder" in name
-        ]
-        alone = [*self.autoencoders, self.output]
-        return [
-            *(torch.optim.Adam(part.parameters(), fused=True) for part in alone),
-            torch.optim.AdamW(
-                [*encoders, *self.output.parameters()], weight_decay=self.weight_decay, fused=True
-            ),
-        ]
-
-    @property
-    def _stage_number(self) -> int:
-        return list(self.epochs).index(self.stage)
-
-    @property
-    def _pretrained(self) -> Any:
-        """The autoencoder that this stage trains, if it is a pretraining stage."""
-        number = self._stage_number
-        return self.autoencoders[number] if number < len(self.autoencoders) else None
-
-    def training_step(self, batch: FeatureBatch) -> None:
-        """One epoch of the current stage."""
-        stage, epoch = self.schedule[self.current_epoch]
-        optimizer = self.optimizers()[self._stage_number]  # type: ignore[index]
-        first_rate = self.pretrain_learning_rate if self._pretrained else self.learning_rate
-        progress = epoch / self.plan[stage]
-        optimizer.param_groups[0]["lr"] = first_rate * (1 + math.cos(math.pi * progress)) / 2
-        seed = epoch_seed(self.seed, self.current_epoch)
-
-        # Half precision gains nothing at this size, and autocast would reuse stale weights.
-        with torch.autocast(self.device.type, enabled=False):
-            inputs, losses = self._stage_inputs(batch.features), []
-            for rows in shuffled_batches(len(inputs), self.batch_size, seed, self.device):
-                loss = self._loss(inputs[rows], batch.labels[rows])
-                optimizer.zero_grad()
-                self.manual_backward(loss)
-                optimizer.step()
-                losses.append(loss.detach())
-            self.record("train_loss", torch.stack(losses).mean(), len(inputs))
-            if self.dynamic and self._pretrained and epoch == (self.plan[stage] - 1) // 2:
-                self._choose_alpha(self._pretrained, inputs)
-
-    @torch.no_grad()
-    def _stage_inputs(self, features: Tensor) -> Tensor:
-        """The layers below a stage are fixed, so their code is computed once."""
-        if self.stage not in self._inputs:
-            if not (self.warm_started or self.schedule[self.current_epoch][1]):
-                below: list[Any] = list(self.autoencoders)[: self._stage_number]
-                for depth, layer in enumerate(below):
-                    layer.fit_code_scale(self.encode(features, depth))
-            depth = 0 if self.stage == "finetune" else self._stage_number
-            self._inputs = {self.stage: self.encode(features, depth)}
-        return self._inputs[self.stage]
-
-    def _loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        if autoencoder := self._pretrained:
-            return autoencoder.loss(inputs, self.penalties)
-        if self.stage == "finetune":
-            inputs = inputs.addcmul(torch.randn_like(inputs), self.selected, value=self.input_noise)
-            for autoencoder in self.autoencoders:
-                inputs = autoencoder(inputs)
-        logits = self.output(inputs)
-        return nn.functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
-
-    @torch.no_grad()
-    def _choose_alpha(self, autoencoder: SparseAutoencoder, inputs: Tensor) -> None:
-        activations = autoencoder.activate(inputs)
-        autoencoder.energy.alpha = distributed.on_rank_zero(
-            lambda: dynamic_alpha(inputs, activations, autoencoder.decoder(activations))
-        )
-
-    def validation_step(self, batch: FeatureBatch) -> None:
-        if autoencoder := self._pretrained:
-            inputs = self.encode(batch.features, self._stage_number)
-            self.record("val_loss", autoencoder.loss(inputs, self.penalties), len(inputs))
-        else:
-            self.record_validation(self.scores(batch.features), batch.labels)
-
-    def on_train_end(self) -> None:
-        self._inputs = {}

@@ -1,25 +1,52 @@
 """Heads that learn from a feature matrix."""
 
-from datamodules import SliceDataModule
-from lightning_modules.finetune import FineTune, Tuning
-from lightning_modules.recipe import Recipe, Train
+from torch import nn
+
+from lightning_modules.network import NetworkStage, Tuning
+from lightning_modules.recipe import Recipe
+from lightning_modules.stages import Stage
 from slicewise_core.features.base import Extractor
+from slicewise_core.features.network import Network
+from slicewise_core.nn.resizing import reshape_linear
 
 
 class FeatureHead(Recipe):
-    """A head on a frozen extractor. A trainable extractor is trained first, then frozen."""
+    """A head on a frozen extractor. A trainable extractor is trained first, then frozen.
 
-    def __init__(self, extractor: Extractor, tuning: Tuning) -> None:
+    A subclass defines `make_output_layer`, `scores` and `stages`.
+
+    Args:
+        extractor: What turns slices into features.
+        tuning: How the extractor is trained first, if it is trainable.
+    """
+
+    learning_rate = 1e-2
+
+    def __init__(self, extractor: Extractor, tuning: Tuning = Tuning()) -> None:
         super().__init__([extractor])
         self.extractor, self.tuning = extractor, tuning
-        self.automatic_optimization = False
+        if not extractor.trainable:
+            extractor.requires_grad_(False)
+        elif isinstance(extractor, Network):
+            self.network_output = nn.Linear(len(self.feature_names), 1)
+        else:
+            raise ValueError(f"To be trainable, {type(extractor).__name__} must be a Network.")
 
-    def train_parts(self, data: SliceDataModule, train: Train) -> None:
-        if self.extractor.trainable:
-            network = FineTune(self.extractor, self.tuning)
-            network.has_weights = True
-            network.begin(data)
-            train(network, data)
-            self.history += network.history
-        self.extractor.requires_grad_(False)
-        train(self, data)
+    def set_classes(self, classes: list[str]) -> None:
+        if self.extractor.trainable and classes != self.classes:
+            reshape_linear(self.network_output, len(self.feature_names), len(classes))
+        super().set_classes(classes)
+
+    def stages(self) -> dict[str, int]:
+        """Return the name and the epochs of each of the head's stages, in order."""
+        raise NotImplementedError
+
+    def make_stage(self, name: str, epochs: int) -> Stage:
+        """Make one of `stages`. By default it trains the whole head by cross-entropy."""
+        return Stage(self, name, epochs)
+
+    def make_stages(self) -> list[Stage]:
+        head = [self.make_stage(name, epochs) for name, epochs in self.stages().items()]
+        return (
+            [NetworkStage(self, self.network_output), *head] if self.extractor.trainable else head
+        )

@@ -1,91 +1,116 @@
-"""What every recipe is: extractors, a head, a temperature and a sense of the unfamiliar."""
+"""The base of every recipe: extractors, a head, a temperature and an outlier detector."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback
 from torch import Tensor
 
-from datamodules import SliceDataModule
-from datamodules.loaders import epoch_seed
-from slicewise_core import distributed
-from slicewise_core.errors import SlicewiseError
-from slicewise_core.evaluation.calibration import fit_temperature
+from datamodules.loaders import ReadyBatch
+from datamodules.parts import TrainingData, image_features
+from lightning_modules.callbacks.feeding import Feeding
+from lightning_modules.callbacks.schedule import StageSchedule, StageSwitch
+from lightning_modules.metrics import Evaluation
+from lightning_modules.network import NetworkStage
+from lightning_modules.optimizers import stage_optimizers
+from lightning_modules.saving import Checkpointed
+from lightning_modules.stages import FitStage, Stage
 from slicewise_core.features.base import Extractor
+from slicewise_core.nn.modes import evaluating
 from slicewise_core.nn.novelty import Novelty
-from slicewise_core.specs import Configurable
+from slicewise_core.nn.temperature import fit_temperature
 
-# Fits one module on some data with a Lightning Trainer of its own.
-Train = Callable[["Recipe", SliceDataModule], None]
+_NOVELTY_ROWS = 2048
 
 
-class Recipe(Configurable, LightningModule):
-    """A head on top of extractors. A subclass defines `scores`, and how it trains.
+class Recipe(Checkpointed):
+    """A head on top of extractors. A subclass defines `scores` and `make_stages`.
+
+    `Trainer.fit` runs the stages in turn, and leaves the recipe calibrated and ready to predict.
+
+    Args:
+        extractors: What turns slices into features. A subclass registers them as submodules.
 
     Attributes:
-        classes: The class of each column of the scores.
-        history: A (stage, epoch, metric, value) row for everything logged as `stage/metric`.
-        held_out_scores: The validation part's scores, from before any refit on that part.
-        refitted: Whether the validation part was trained on in the end.
-        trusted: Class paths of the user's own that a saved head may hold.
+        optimizer: Makes an optimiser of some parameters. It serves the networks that learn from
+            pixels or, in a recipe that has none, the head.
+        lr_scheduler: Makes a scheduler of that optimiser, in place of the cosine.
+        allows_bfloat16: Whether a network's own `precision` holds under a float32 Trainer.
+        calibrates_checkpoints: Whether a checkpoint from amid the last stage can predict.
+        trained_on_val: Whether the part that `Trainer.validate` is given was trained on.
+        plan: The stages of the present fit, by title.
+        reused: The `Stage.snapshot` of stages that need not be trained again, by title.
+        training_data: What the present fit learns from.
     """
 
-    learns_from_pixels = False
-    refitted = False
+    optimizer: Callable[..., torch.optim.Optimizer] | None = None
+    lr_scheduler: Callable[..., Any] | None = None
+    allows_bfloat16 = True
+    calibrates_checkpoints = True
+    trained_on_val = False
 
     def __init__(self, extractors: Sequence[Extractor]) -> None:
-        super().__init__()
-        self.extractors = tuple(extractors)  # A subclass registers them as submodules.
+        super().__init__(extractors)
         self.feature_names = [name for each in extractors for name in each.feature_names]
         self.novelty = Novelty(len(self.feature_names))
-        self.classes: list[str] = []
-        self.temperature = 1.0
-        self.history: list[tuple[str, int, str, float]] = []
-        self.held_out_scores = torch.empty(0)
-        self.trusted: Sequence[str] = ()
-        self.has_weights = False
-        self.seed = 0
+        self.plan: dict[str, Stage] = {}
+        self.reused: dict[str, Any] = {}
+        self.training_data: TrainingData | None = None
+
+    # What a recipe computes
 
     def scores(self, features: Tensor) -> Tensor:
         """Map (B, F) features to (B, K) logits, not yet calibrated."""
         raise NotImplementedError
 
     def probabilities(self, features: Tensor) -> Tensor:
+        """Map (B, F) features to (B, K) calibrated probabilities."""
+        self.check_fitted()
         return (self.scores(features) / self.temperature).softmax(1)
 
     def member_probabilities(self, features: Tensor) -> dict[str, Tensor]:
-        """What each member of an ensemble says alone."""
+        """Return what each member of an ensemble says alone."""
         return {}
 
     def forward(self, slices: Tensor) -> Tensor:
         """Map (B, 1, H, W) slices, in the extractors' view, to (B, K) probabilities."""
         return self.probabilities(torch.cat([each(slices) for each in self.extractors], 1))
 
+    def recipes(self) -> Iterator["Recipe"]:
+        """Yield this recipe, and every recipe inside it."""
+        return (each for each in self.modules() if isinstance(each, Recipe))
+
     def frozen_extractors(self) -> list[Extractor]:
-        """Those that training leaves as they are, so that all folds can share their features."""
-        return [each for each in self.extractors if not (each.trainable or self.learns_from_pixels)]
+        """Return those that training leaves as they are, so that folds can share their features."""
+        return [each for each in self.extractors if not each.trainable]
 
-    def features_of(self, data: SliceDataModule) -> Tensor:
-        return torch.cat([data.features(each) for each in self.extractors], 1)
+    # How it learns
 
-    def learn(self, data: SliceDataModule, train: Train) -> None:
-        """Train every part on the training rows, and calibrate on the validation rows."""
-        self.begin(data)
-        self.train_parts(data, train)
-        features, split = self.features_of(data), data.split
-        self.to(data.device).eval()
-        with torch.no_grad():
-            if len(split.val):
-                self.held_out_scores = self.validation_scores(features[split.val].to(self.device))
-                self.temperature = fit_temperature(self.held_out_scores, data.labels[split.val])
-            torch.manual_seed(self.seed)
-            self.novelty.fit(features[split.train], data.group_numbers[split.train])
+    def make_stages(self) -> list[Stage]:
+        """Make the stages that train this recipe, in order."""
+        raise NotImplementedError
 
-    def begin(self, data: SliceDataModule) -> None:
-        self.seed = data.seed
-        torch.manual_seed(self.seed)
-        self.set_classes(data.class_names)
+    def make_plan(self, most_epochs: float = math.inf) -> list[Stage]:
+        """Order the stages for one fit, each cut down to `most_epochs`."""
+        stages = [stage for stage in self.make_stages() if stage.epochs]
+        for stage in stages:
+            stage.epochs = int(min(stage.epochs, most_epochs))
+        for last in {stage.recipe: stage for stage in stages}.values():
+            last.is_last = True
+        for stage in [each for each in stages if isinstance(each, NetworkStage)] or stages:
+            stage.make_optimizer, stage.make_scheduler = self.optimizer, self.lr_scheduler
+        # Heads without gradients come last, so that a fit which a limit ends can still fit them.
+        return sorted(stages, key=lambda stage: isinstance(stage, FitStage))
+
+    def begin_fit(self, data: TrainingData) -> None:
+        """Take the classes and first weights. A recipe that is fitted goes on from its own."""
+        torch.manual_seed(data.seed)
+        self.training_data, self.read, self.data_digest = data, data.read, data.digest
+        self.warm_started, self.fitted, self.refitted = self.fitted, False, False
+        self.history, self.temperature, self.held_out = [], 1.0, None
+        self.set_classes(data.classes)
         if not self.has_weights:
             self.load_initial_weights()
 
@@ -98,68 +123,139 @@ class Recipe(Configurable, LightningModule):
         """Take over the weights of an earlier run."""
         for ours, theirs in zip(self.extractors, earlier.extractors, strict=True):
             ours.load_state_dict(theirs.state_dict())
-        self.has_weights = True
+        for recipe in self.recipes():
+            recipe.has_weights = True
 
-    def train_parts(self, data: SliceDataModule, train: Train) -> None:
-        train(self, data)
+    @torch.no_grad()
+    def calibrate(self, data: TrainingData) -> None:
+        """Fit the temperature to the validation part, and the outlier detector to the rest."""
+        with torch.random.fork_rng(devices=[self.device] * (self.device.type == "cuda")):
+            torch.manual_seed(data.seed)
+            if data.val:
+                scores, labels = self.validation_scores(data)
+                self.held_out = {"scores": scores, "labels": labels, "digest": data.val.digest}
+                self.temperature = fit_temperature(scores, labels)
+            features, _, groups = data.train.examples(self.extractors, _NOVELTY_ROWS)
+            self.novelty.fit(features, groups)
+        self.fitted = True
 
-    def validation_scores(self, features: Tensor) -> Tensor:
-        return self.scores(features)
-
-    def set_classes(self, classes: Sequence[str]) -> None:
-        if list(classes) != self.classes:
-            self.classes = list(classes)
-            self.make_output_layer(len(classes))
-
-    def make_output_layer(self, n_classes: int) -> None:
-        """Called once the number of classes is known."""
-
-    def stages(self) -> dict[str, int]:
-        """The epochs of each stage of one `Trainer.fit`, in order."""
-        return {"fit": 1}
-
-    def setup(self, stage: str) -> None:
-        if stage != "fit":
-            return
-        if not self.classes:
-            self.begin(self.trainer.datamodule)  # type: ignore[attr-defined]
-        # max_epochs caps each stage, since capping their sum would cut the last stages out.
-        cap = self.trainer.max_epochs
-        self.plan = {
-            name: epochs if cap in (None, -1) else min(epochs, cap)
-            for name, epochs in self.stages().items()
-        }
-        self.schedule = [(name, n) for name, epochs in self.plan.items() for n in range(epochs)]
-        self.trainer.fit_loop.max_epochs = len(self.schedule)
+    def validation_scores(self, data: TrainingData) -> tuple[Tensor, Tensor]:
+        """Return the logits and the labels of the validation part, on the CPU."""
+        assert data.val
+        features, labels, _ = data.val.examples(self.extractors)
+        with evaluating(self):
+            return self.scores(features.to(self.device)).cpu(), labels
 
     @property
-    def stage(self) -> str:
-        return self.schedule[self.current_epoch][0]
+    def stage(self) -> Stage:
+        """The stage that the present fit is in."""
+        assert self.progress
+        return self.plan[self.progress.stage]
 
-    def record(self, metric: str, value: Tensor, rows: int) -> None:
-        name = f"{self.stage}/{metric}"
-        self.log(name, value, on_step=False, on_epoch=True, batch_size=rows, sync_dist=True)
+    @property
+    def lr(self) -> float:
+        """The first stage's learning rate: the one that Lightning's `lr_find` probes and sets."""
+        first = self.make_plan()[0]
+        if isinstance(first, FitStage):
+            raise AttributeError("This recipe has no learning rate.")
+        return first.learning_rate
 
-    def record_validation(self, logits: Tensor, labels: Tensor) -> None:
-        self.record("val_loss", torch.nn.functional.cross_entropy(logits, labels), len(labels))
-        self.record("val_accuracy", (logits.argmax(1) == labels).float().mean(), len(labels))
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self.make_plan()[0].learning_rate = rate
+        self.update_hparams()
 
-    def on_train_epoch_start(self) -> None:
-        # Each epoch's randomness stands alone, so that a resumed run repeats an unbroken one.
-        torch.manual_seed(epoch_seed(self.seed, self.current_epoch, distributed.rank()))
+    # Lightning's hooks
 
-    def on_train_epoch_end(self) -> None:
-        stage, epoch = self.schedule[self.current_epoch]
-        for name, value in self.trainer.callback_metrics.items():
-            if name.startswith(f"{stage}/"):
-                if not value.isfinite():
-                    raise SlicewiseError(f"Training diverged in {stage}; lower the learning rate.")
-                self.history.append((stage, epoch, name.partition("/")[2], float(value)))
+    def configure_callbacks(self) -> list[Callback]:
+        return [Feeding(), schedule := StageSchedule(), StageSwitch(schedule)]
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return {"classes": self.classes, "temperature": self.temperature, "history": self.history}
+    def configure_optimizers(self) -> Any:
+        assert self.progress
+        return stage_optimizers(self.stage, self.trainer, self.progress.first_step)
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.set_classes(state["classes"])
-        self.temperature, self.history = state["temperature"], list(state["history"])
-        self.has_weights = True
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        labels = batch[1].long()
+        loss = self.stage.loss(self._stage_inputs(batch), labels)
+        if not isinstance(self.stage, FitStage):
+            by_epoch: Any = {"on_step": False, "on_epoch": True, "batch_size": len(labels)}
+            self.log("train_loss", loss, prog_bar=True, sync_dist=True, **by_epoch)
+        if getattr(self.trainer.strategy.model, "find_unused_parameters", True):
+            return loss
+        # By default DDP waits for every parameter's gradient, those of other stages too.
+        return loss + 0 * sum(each.sum() for each in self.parameters() if each.requires_grad)
+
+    def on_validation_epoch_start(self) -> None:
+        self.evaluation = Evaluation(len(self.classes), self.device, self.trainer.world_size > 1)
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if self.training_data and isinstance(self.stage, FitStage):
+            self._score_held_out(self.stage.recipe, batch_idx)
+        elif self.trained_on_val and isinstance(batch, ReadyBatch):
+            self._score_held_out(self, batch_idx)
+        else:
+            self._score(batch)
+
+    def on_validation_epoch_end(self) -> None:
+        metrics = self.evaluation.compute("val")
+        self.log_dict(metrics, prog_bar=True, sync_dist=True)
+        if self.training_data:
+            if not self.stage.learns_labels:
+                metrics = {"val_loss": self.evaluation.stage_loss.compute()}
+            by_stage = {f"{self.stage.name}/{name}": value for name, value in metrics.items()}
+            self.log_dict(by_stage, sync_dist=True)
+
+    def on_test_epoch_start(self) -> None:
+        self.on_validation_epoch_start()
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._score(batch)
+
+    def on_test_epoch_end(self) -> None:
+        self.log_dict(self.evaluation.compute("test"), sync_dist=True)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        self.check_fitted()
+        if not len(batch[0]):
+            return torch.empty(0, len(self.classes), device=self.device)
+        with torch.autocast(self.device.type, enabled=False):
+            return self.probabilities(self._features(batch))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Calibrate first if the last stage is under way, so that the file is a whole model."""
+        data, progress = self.training_data, self.progress
+        if data and progress and progress.begun and not progress.ended_at:
+            is_last = self.stage is [*self.plan.values()][-1]
+            if is_last and self.calibrates_checkpoints:
+                self.stage.end(data)
+                checkpoint["state_dict"] = self.state_dict()
+        super().on_save_checkpoint(checkpoint)
+
+    def _stage_inputs(self, batch: Any) -> Tensor:
+        if isinstance(batch, ReadyBatch):
+            return batch.inputs
+        with torch.no_grad():
+            return self.stage.inputs_of_images(batch[0])
+
+    def _features(self, batch: Any) -> Tensor:
+        if isinstance(batch, ReadyBatch):
+            return batch.inputs
+        return image_features(self.extractors, batch if isinstance(batch, Tensor) else batch[0])
+
+    def _score(self, batch: Any) -> None:
+        if not len(labels := batch[1].long()):  # This process has no row of the batch.
+            return self.evaluation.update(torch.empty(0, 1, device=self.device), labels)
+        with torch.autocast(self.device.type, enabled=False):
+            if not self.training_data:
+                self.check_fitted()
+                return self.evaluation.update(self.scores(self._features(batch)), labels)
+            inputs = self._stage_inputs(batch)
+            self.evaluation.update(self.stage.scores(inputs), labels)
+            if not self.stage.learns_labels:
+                self.evaluation.stage_loss.update(self.stage.loss(inputs, labels), len(labels))
+
+    def _score_held_out(self, recipe: "Recipe", batch_idx: int) -> None:
+        """A head may since have been refitted on these rows, so use its scores from before."""
+        if recipe.held_out and not batch_idx:
+            scores, labels = (recipe.held_out[key].to(self.device) for key in ("scores", "labels"))
+            self.evaluation.update(scores, labels)

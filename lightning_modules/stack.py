@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from datamodules import SliceDataModule
-from lightning_modules.recipe import Recipe, Train
+from datamodules.parts import TrainingData
+from lightning_modules.recipe import Recipe
+from lightning_modules.stages import FitStage, Stage
 from slicewise_core.evaluation.blending import fit_blend
 from slicewise_core.features.base import Extractor
 
@@ -25,44 +26,58 @@ class Stack(Recipe):
         if not members or not all(isinstance(each, Recipe) for each in members.values()):
             raise ValueError("members must map names to recipes.")
         super().__init__([each for member in members.values() for each in member.extractors])
-        self.names, self.recipes = list(members), list(members.values())
-        self.members = nn.ModuleList(self.recipes)
+        self.names, self.listed = list(members), list(members.values())
+        self.members = nn.ModuleList(self.listed)
         self.feature_names = [
             f"{name}.{feature}" for name, each in members.items() for feature in each.feature_names
         ]
         self.register_buffer("weights", torch.full((len(members),), 1 / len(members)))
+        self.anchor = nn.Parameter(torch.zeros(()))  # What the idle step of `FitStage` trains.
 
     def frozen_extractors(self) -> list[Extractor]:
-        return [each for member in self.recipes for each in member.frozen_extractors()]
+        return [each for member in self.listed for each in member.frozen_extractors()]
 
-    def load_initial_weights(self) -> None:
-        for member in self.recipes:
-            member.load_initial_weights()
+    def make_output_layer(self, n_classes: int) -> None:
+        for member in self.listed:
+            member.set_classes(self.classes)
+
+    def begin_fit(self, data: TrainingData) -> None:
+        for member in self.listed:
+            member.begin_fit(data)
         self.has_weights = True
+        super().begin_fit(data)
 
-    def start_from(self, earlier: Recipe) -> None:
-        super().start_from(earlier)
-        for member in self.recipes:
-            member.has_weights = True
+    def make_stages(self) -> list[Stage]:
+        stages = []
+        for name, member in zip(self.names, self.listed, strict=True):
+            for stage in member.make_stages():
+                stage.title = f"{name} {stage.title}"
+                stages.append(stage)
+        return [*stages, FitStage(self, "blend")]
 
-    def train_parts(self, data: SliceDataModule, train: Train) -> None:
-        for name, member in zip(self.names, self.recipes, strict=True):
-            member.learn(data, train)
-            self.history += [(f"{name} {stage}", *rest) for stage, *rest in member.history]  # type: ignore[misc]
-        self.refitted = any(member.refitted for member in self.recipes)
-        if len(data.split.val):
-            self.weights.copy_(fit_blend(self._held_out(), data.labels[data.split.val]))
+    def fit_head(self, data: TrainingData) -> None:
+        """Weigh the members by the validation part, and calibrate their blend."""
+        for member in self.listed:
+            if not member.fitted:
+                member.calibrate(data)
+        self.refitted = any(member.refitted for member in self.listed)
+        if data.val:
+            self.weights.copy_(fit_blend(*self._held_out_votes()))
+        self.calibrate(data)
 
-    def _held_out(self) -> Tensor:
-        return torch.stack([_calibrated(each, each.held_out_scores) for each in self.recipes], -1)
-
-    def validation_scores(self, features: Tensor) -> Tensor:
+    def _held_out_votes(self) -> tuple[Tensor, Tensor]:
         # Members may have been refitted on these rows since they scored them.
-        return self._held_out() @ self.weights
+        held_out: list[Any] = [member.held_out for member in self.listed]
+        votes = map(_calibrated, self.listed, (each["scores"] for each in held_out))
+        return torch.stack(list(votes), -1), held_out[0]["labels"]
+
+    def validation_scores(self, data: TrainingData) -> tuple[Tensor, Tensor]:
+        votes, labels = self._held_out_votes()
+        return votes @ self.weights.cpu(), labels
 
     def _shares(self, features: Tensor) -> Iterator[tuple[Recipe, Tensor]]:
-        widths = [len(member.feature_names) for member in self.recipes]
-        return zip(self.recipes, features.split(widths, 1), strict=True)
+        widths = [len(member.feature_names) for member in self.listed]
+        return zip(self.listed, features.split(widths, 1), strict=True)
 
     def scores(self, features: Tensor) -> Tensor:
         votes = [_calibrated(each, each.scores(share)) for each, share in self._shares(features)]

@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from slicewise.runs.model import Model, load
     from slicewise.workflows.compare import compare
     from slicewise.workflows.crossval import crossval
-    from slicewise.workflows.evaluate import evaluate, predict
+    from slicewise.workflows.evaluate import evaluate
     from slicewise.workflows.explain import explain
     from slicewise.workflows.export import export
     from slicewise.workflows.features import features
     from slicewise.workflows.fit import fit
+    from slicewise.workflows.predict import predict
     from slicewise.workflows.sweep import sweep
 
 __all__ = [
@@ -34,7 +35,7 @@ __all__ = [
     "sweep",
 ]
 
-_MODULES = {"Model": "runs.model", "load": "runs.model", "predict": "workflows.evaluate"}
+_MODULES = {"Model": "runs.model", "load": "runs.model"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,9 +1,8 @@
 """The processes of one run. With a single process, each function here is a plain call."""
 
-import gc
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -14,46 +13,53 @@ from slicewise_core.errors import SlicewiseError
 T = TypeVar("T")
 
 _alone = ContextVar("alone", default=False)
+_shares_errors = ContextVar("shares_errors", default=False)
 
 
 def world_size() -> int:
+    """Return how many processes work together."""
     joined = dist.is_available() and dist.is_initialized() and not _alone.get()
     return dist.get_world_size() if joined else 1
 
 
 def rank() -> int:
+    """Return this process's number among those that work together."""
     return dist.get_rank() if world_size() > 1 else 0
 
 
-def leave() -> None:
-    """Close the process group before Python shuts down, or gloo's threads abort the process."""
-    if dist.is_initialized():
-        dist.destroy_process_group()
-    gc.collect()  # A finished DDP wrapper keeps the group, and so its threads, alive in a cycle.
+def alone() -> AbstractContextManager[None]:
+    """Work as a single process, for instance on a fold of one's own."""
+    return _switched_on(_alone)
+
+
+def sharing_errors() -> AbstractContextManager[None]:
+    """Have `gather` raise one process's error in all, so that they can go on together."""
+    return _switched_on(_shares_errors)
 
 
 @contextmanager
-def alone() -> Iterator[None]:
-    """Work as a single process, for instance on a fold of one's own."""
-    token = _alone.set(True)
+def _switched_on(switch: ContextVar[bool]) -> Iterator[None]:
+    token = switch.set(True)
     try:
         yield
     finally:
-        _alone.reset(token)
+        switch.reset(token)
 
 
 def gather(work: Callable[[], T]) -> list[T]:
-    """Every process works and gets all the results, by rank. One's error is raised in all."""
+    """Run `work` alone in every process, and give each all the results, by rank."""
     if world_size() == 1:
         return [work()]
     try:
         with alone():
             outcome: Any = work()
-    except SlicewiseError as error:
+    except Exception as error:
+        if not _shares_errors.get():
+            raise
         outcome = error
-    except Exception as error:  # The others would wait for ever.
-        logging.getLogger(__name__).exception("Process %d failed.", rank())
-        outcome = SlicewiseError(f"{type(error).__name__}: {error}")
+        if not isinstance(error, SlicewiseError):
+            logging.getLogger(__name__).exception("Process %d failed.", rank())
+            outcome = SlicewiseError(f"{type(error).__name__}: {error}")
     outcomes: list[Any] = [None] * world_size()
     dist.all_gather_object(outcomes, outcome)
     for outcome in outcomes:
@@ -63,7 +69,8 @@ def gather(work: Callable[[], T]) -> list[T]:
 
 
 def on_rank_zero(work: Callable[[], T]) -> T:
-    """The first process works, and all get its result."""
+    """Run `work` in the first process, and give every process its result or its error."""
     leads = rank() == 0
-    results: list[Any] = gather(lambda: work() if leads else None)
+    with sharing_errors():
+        results: list[Any] = gather(lambda: work() if leads else None)
     return results[0]

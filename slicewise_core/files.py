@@ -13,6 +13,8 @@ import pyarrow.csv
 
 from slicewise_core.errors import SlicewiseError
 
+TABLE_SUFFIXES = (".csv", ".parquet")
+
 # A plain number such as the label -1 is no formula. Leading apostrophes count, so that
 # escaping can be undone.
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?$)'*[=+\-@\t\r]")

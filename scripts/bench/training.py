@@ -47,21 +47,21 @@ class PlainStage(LightningModule):
 
 
 def _accuracy(job: Job, model: Any) -> float:
-    features, labels, _ = job.data.feature_batch(model.extractor, job.data.split.test)
+    rows = job.data.split.test
+    features, labels = job.data.features(model.extractors, rows), job.data.labels[rows]
     return float((model.cpu().scores(features).argmax(1) == labels).float().mean())
 
 
 def ours(job: Job, _: Any) -> float:
     model = job.new_model()
-    model.begin(job.data)
-    job.trainers.training(None)(model, job.data)
+    job.trainers.fit(model, job.data, Path())
     return _accuracy(job, model)
 
 
 def plain(job: Job, _: Any) -> float:
     model: Any = job.new_model()
-    model.begin(job.data)
-    features, labels, _ = job.data.feature_batch(model.extractor, job.data.split.train)
+    model.set_classes(job.data.class_names)
+    features, labels, _ = job.data.training_data().train.examples(model.extractors)
     model.scale.fit(features)
     loader = DataLoader(
         TensorDataset(model.scale(features), labels), model.batch_size, shuffle=True

@@ -1,13 +1,18 @@
 """Arguments that several commands share."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentParser
 
 from slicewise.cli.main import COMMANDS
-from slicewise.runs.config import Config, load_config, parse_value
+from slicewise.runs.config import Config, load_config, read_yaml
 from slicewise_core.errors import SlicewiseError
+from slicewise_core.settings import parse_value
+
+# jsonargparse cannot reach into a list or an untyped class, and reads the class `yes` as true.
+_SETTINGS = r"--(model(?!.*\.help$)(\.[^+]+)?|data\.(classes|sequences|class_map))"
 
 
 def parser_options(command: str) -> dict[str, Any]:
@@ -26,7 +31,10 @@ def add_out(parser: ArgumentParser, what: str, required: bool = True) -> None:
 
 def add_checkpoint(parser: ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
-        "--ckpt_path", type=str | None, required=required, help="A run's model.ckpt."
+        "--ckpt_path",
+        type=str | None,
+        required=required,
+        help="A checkpoint, such as RUN/model.ckpt.",
     )
     add_trust(parser)
 
@@ -41,13 +49,14 @@ def add_trust(parser: ArgumentParser) -> None:
     )
 
 
-def take_configs(args: list[str], settings: str) -> tuple[Config, list[str]]:
-    """Merge every `--config`, and the options that match `settings`; also return the others."""
-    sources, values, rest, waiting = [], {}, [], list(args)
+def take_configs(args: list[str]) -> tuple[Config, list[str]]:
+    """Merge every `--config` and the dotted settings as Python's are; also return the rest."""
+    sources, rest, waiting = [], [], list(args)
+    values: dict[str, Any] = {}
     while waiting:
         argument = waiting.pop(0)
         key, equals, value = argument.partition("=")
-        if key not in ("--config", "-c") and not re.fullmatch(f"--(?:{settings})", key):
+        if key not in ("--config", "-c") and not re.fullmatch(_SETTINGS, key):
             rest.append(argument)
             continue
         if not equals and not waiting:
@@ -55,6 +64,9 @@ def take_configs(args: list[str], settings: str) -> tuple[Config, list[str]]:
         value = value if equals else waiting.pop(0)
         if key in ("--config", "-c"):
             sources.append(value)
+        elif key == "--model" and value.endswith((".yaml", ".yml")):
+            values["model"] = read_yaml(Path(value))
         else:
-            values[key[2:]] = parse_value(value)
+            # `wandb agent` writes Python's None.
+            values[key[2:]] = None if value == "None" else parse_value(value)
     return load_config(sources, settings=values), rest

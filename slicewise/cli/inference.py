@@ -1,6 +1,7 @@
 """Commands that use a checkpoint."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal
 
 from jsonargparse import ArgumentParser
@@ -9,6 +10,7 @@ import slicewise
 from slicewise.cli.arguments import add_checkpoint, add_out, new_parser
 from slicewise.cli.lightning import SlicewiseCLI
 from slicewise.cli.printing import print_run, print_table
+from slicewise.runs.targets import locked
 from slicewise_core import distributed
 from slicewise_core.errors import SlicewiseError
 
@@ -72,7 +74,8 @@ def explain(args: list[str]) -> None:
 
     out = "The folder for the heat maps, the ranking and the report."
     cli, arguments = _parse("explain", args, out, add_arguments)
-    result = slicewise.explain(max_slices=cli.config.max_slices, **arguments)
+    with locked(Path(arguments["out"]).expanduser()):
+        result = slicewise.explain(max_slices=cli.config.max_slices, **arguments)
     for note in result.notes:
         print(note)
     leaders = result.ranking.drop_duplicates("group").head(5)

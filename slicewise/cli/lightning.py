@@ -6,18 +6,16 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from datamodules import SliceDataModule
 from lightning_modules import Recipe
 from slicewise.cli.arguments import parser_options, take_configs
-from slicewise.runs.config import SECTIONS, Config, parse_value
+from slicewise.runs.config import SECTIONS, Config, MergedConfig, config_files
 from slicewise.runs.tracking import Tracking
-from slicewise.runs.trainers import DEFAULTS
-
-# jsonargparse cannot reach into a list, nor into a class that has no type hints.
-_UNTYPED_SETTINGS = r"model\.(init_args\.)?(steps|members|selector|\w+_sizes|pretrain_epochs)\..+"
+from slicewise.runs.trainers import DEFAULTS, quiet_lightning
+from slicewise_core.settings import parse_value
 
 
 class SlicewiseCLI(LightningCLI):
@@ -38,12 +36,13 @@ class SlicewiseCLI(LightningCLI):
         takes_model: bool = True,
     ) -> None:
         self.add_own_arguments, self.takes_model = add_arguments, takes_model
-        config, rest = take_configs(args, _UNTYPED_SETTINGS)
+        config, rest = take_configs(args)
+        self.files = config_files(config)
         self.given_model = None if takes_model else config.pop("model", None)
         # `wandb agent` writes Python's None.
         rest = [re.sub(r"^(--[\w.]+)=None$", r"\1=null", argument) for argument in rest]
         self.args = [f"--config={json.dumps(config, default=str, ensure_ascii=False)}", *rest]
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), quiet_lightning():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             warnings.filterwarnings("ignore", module="jsonargparse|lightning.pytorch.cli")
             super().__init__(
@@ -64,20 +63,29 @@ class SlicewiseCLI(LightningCLI):
         parser.add_lightning_class_args(SliceDataModule, "data")
         if self.takes_model:
             parser.add_lightning_class_args(Recipe, "model", subclass_mode=True, required=False)
+        parser.add_optimizer_args()
+        parser.add_lr_scheduler_args()
         parser.add_class_arguments(Tracking, "wandb")
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{key}": value for key, value in DEFAULTS.items()})
 
-    def _set_seed(self) -> None:
-        """Workflows seed each step themselves; only a request for a random seed is met here."""
-        if self.config.seed_everything is True:
-            super()._set_seed()
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """Keep the seed from LightningCLI, since workflows check it and seed each step."""
+        super().parse_arguments(parser, args)
+        self.seed, self.config.seed_everything = self.config.seed_everything, False
+        if self.seed is True:
+            self.seed = seed_everything(verbose=False)
 
     def instantiate_classes(self) -> None:
-        """Left to the workflows."""
+        """Leave the objects to the workflows."""
+        self.config.seed_everything = self.seed
 
     def sections(self, defaults: bool = True) -> Config:
         """The config as plain data; without `defaults`, only what the user gave."""
         config: Any = self.config if defaults else self.parser.parse_args(self.args, defaults=False)
         plain = parse_value(self.parser.dump(config, skip_validation=True, skip_unset=False))
-        return {name: plain[name] for name in SECTIONS if plain.get(name) is not None}
+        sections = MergedConfig(
+            {name: plain[name] for name in SECTIONS if plain.get(name) is not None}
+        )
+        sections.files = self.files
+        return sections

@@ -1,13 +1,16 @@
 """Finds the command. Nothing heavy is imported until there is one to run."""
 
 import difflib
+import io
 import logging
 import re
 import sys
 from argparse import ArgumentError
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
+from slicewise.runs.signals import Stopped, stopping_on_sigterm
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.memory import collect_garbage_seldom, reuse_freed_memory
 
@@ -29,8 +32,10 @@ COMMANDS = {
     "denoise": ("scans", "Compare four denoisers"),
     "fetch": ("tools", "Download a public data set"),
     "recipes": ("tools", "List the shipped configs"),
+    "doctor": ("tools", "Check the devices, and the GPU against the CPU"),
     "cache": ("tools", "Show or clear the cache"),
 }
+_PACKAGES = ("slicewise", "slicewise_core", "lightning_modules")
 _TYPE_TALK = r"Does not validate|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>"
 
 
@@ -61,19 +66,39 @@ def main(args: Sequence[str] | None = None) -> int:
 
     collect_garbage_seldom()
     reuse_freed_memory()
-    handler = logging.StreamHandler()
-    loggers = [logging.getLogger(package) for package in ("slicewise", "slicewise_core")]
-    for logger in loggers:
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows takes cp1252 only.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return getattr(import_module(f"slicewise.cli.{COMMANDS[name][0]}"), name)(rest) or 0
+        with _logging_to_terminal(), stopping_on_sigterm():
+            return getattr(import_module(f"slicewise.cli.{COMMANDS[name][0]}"), name)(rest) or 0
     except ArgumentError as error:
         return _fail(f"{_gist(error)}\n`slicewise {name} --help` lists the options.", 2)
     except (SlicewiseError, OSError) as error:
         return _fail(str(error), 1)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
+    except Stopped as stop:
+        return stop.status
+
+
+@contextmanager
+def _logging_to_terminal() -> Iterator[None]:
+    said: set[str] = set()
+
+    def is_news(record: logging.LogRecord) -> bool:
+        """Folds repeat each other's warnings."""
+        repeated = record.levelno == logging.WARNING and record.getMessage() in said
+        said.add(record.getMessage())
+        return not repeated
+
+    handler = logging.StreamHandler()
+    handler.addFilter(is_news)
+    loggers = [logging.getLogger(name) for name in _PACKAGES]
+    for logger in loggers:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    try:
+        yield
     finally:
         for logger in loggers:
             logger.removeHandler(handler)

@@ -8,7 +8,8 @@ from jsonargparse import ArgumentParser, Namespace
 import slicewise
 from slicewise.cli.arguments import add_checkpoint, add_out, new_parser, take_configs
 from slicewise.runs.config import load_config
-from slicewise.runs.targets import check_targets
+from slicewise.runs.opening import announce
+from slicewise.runs.targets import locked
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.data.source_options import SourceOptions
 from slicewise_core.devices import choose_device
@@ -26,6 +27,7 @@ def _parser(command: str, out: str) -> ArgumentParser:
 def _open(given: Namespace, labelled: bool = False) -> tuple[SliceSet, Path, Any]:
     device = choose_device(given.device)
     slices = SourceOptions.from_section(given.data.as_dict()).open(labelled)
+    announce(slices, device)
     return slices, Path(given.out).expanduser(), device
 
 
@@ -33,7 +35,7 @@ def features(args: list[str]) -> None:
     parser = _parser("features", "A .csv or .parquet file.")
     parser.add_argument("--config", help="A recipe; change it as in --model.extractor.size 128.")
     add_checkpoint(parser, required=False)
-    config, rest = take_configs(args, r"model\..+")
+    config, rest = take_configs(args)
     given = parser.parse_args(rest)
     data = parser.parse_args(rest, defaults=False).as_dict().get("data", {})
     table = slicewise.features(
@@ -54,8 +56,8 @@ def audit(args: list[str]) -> None:
     parser.add_argument("--seed", type=int, default=0, help="Seeds the quick models' splits.")
     given = parser.parse_args(args)
     slices, out, device = _open(given, labelled=True)
-    check_targets(slices, out, ("audit.json", "report.html", "manifest.csv"), given.overwrite)
-    result = audit(slices, out, device=device, seed=given.seed)
+    with locked(out):
+        result = audit(slices, out, device=device, seed=given.seed, overwrite=given.overwrite)
     print(result["verdict"], *(f"- {finding}" for finding in result["findings"]), sep="\n")
     print(f"Report: {out / 'report.html'}")
 
@@ -69,7 +71,8 @@ def segment(args: list[str]) -> None:
     given = parser.parse_args(args)
     segmenter = construct(SoliditySegmenter, given.segmenter.as_dict())
     slices, out, device = _open(given)
-    result = segment(slices, out, segmenter=segmenter, device=device, overwrite=given.overwrite)
+    with locked(out):
+        result = segment(slices, out, segmenter=segmenter, device=device, overwrite=given.overwrite)
     print(f"{result['slices']:,} masks, {result['empty']:,} of them empty: {out}")
     if result["scored"]:
         print(f"Mean Dice against your {result['scored']:,} masks: {result['dice']:.3f}")
@@ -84,7 +87,8 @@ def denoise(args: list[str]) -> None:
     given = parser.parse_args(args)
     slices, out, device = _open(given)
     settings = {name: given[name] for name in own}
-    result = denoise(slices, out, device=device, overwrite=given.overwrite, **settings)
+    with locked(out):
+        result = denoise(slices, out, device=device, overwrite=given.overwrite, **settings)
     print_table(
         ("Denoiser", "Setting", "MSE", "SNR, dB", "PSNR, dB"),
         (

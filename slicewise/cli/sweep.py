@@ -11,11 +11,11 @@ import slicewise
 from slicewise.cli.arguments import add_out
 from slicewise.cli.lightning import SlicewiseCLI
 from slicewise.cli.printing import print_run, print_table
-from slicewise.runs.config import parse_value
 from slicewise.runs.run_folder import default_folder
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.report.page import decimal, percent
 from slicewise_core.report.sweep import show
+from slicewise_core.settings import parse_value
 
 _TRIALS_SHOWN = 5
 _URL = re.compile(r"\S*://\S+")

@@ -33,6 +33,33 @@ def recipes(args: list[str]) -> None:
     )
 
 
+def doctor(args: list[str]) -> int:
+    parser = new_parser("doctor")
+    parser.add_argument("--device", default="auto", help="The device to check, such as cuda:1.")
+    given = parser.parse_args(args)
+
+    from slicewise.workflows.doctor import builds, check_device, problems
+    from slicewise_core.devices import choose_device
+
+    print_table(("Part", "Found"), builds().items())
+    for problem in (found := problems()):
+        print(f"Problem: {problem}")
+    device = choose_device(given.device)
+    if device.type == "cpu" and given.device == "auto":
+        print("Device: cpu. With no GPU there is nothing to compare; --device cpu runs the checks.")
+        return int(bool(found))
+    print(f"Checking {device} against the CPU, on synthetic phantoms:")
+    checks = []
+    for check in check_device(device):
+        outcome = f"FAILED: {check.fault}" if check.fault else "ok"
+        difference = "" if check.difference is None else f" (difference {check.difference:.0e})"
+        print(f"  {check.name:<30}{outcome}{difference}", flush=True)
+        checks.append(check)
+    failed = sum(bool(check.fault) for check in checks)
+    print(f"{len(checks) - failed} of {len(checks)} checks passed.")
+    return int(bool(found or failed))
+
+
 def cache(args: list[str]) -> None:
     from slicewise_core.data.cache import Cache
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from jsonargparse import ArgumentParser
 
 import slicewise
-from slicewise.cli.arguments import add_out, add_trust
+from slicewise.cli.arguments import add_checkpoint, add_out
 from slicewise.cli.lightning import SlicewiseCLI
 from slicewise.cli.printing import print_run, print_table, with_interval
 from slicewise.runs.run_folder import default_folder
@@ -30,19 +30,15 @@ def _run_folder(cli: SlicewiseCLI, command: str) -> dict:
 def fit(args: list[str]) -> None:
     def add_arguments(parser: ArgumentParser) -> None:
         _add_run_folder(parser)
-        parser.add_argument("--init_from", type=str | None, help="A model.ckpt to start from.")
-        add_trust(parser)
-
-    if any(argument.partition("=")[0] == "--ckpt_path" for argument in args):
-        raise SlicewiseError(
-            "fit takes --resume to go on with the run in --out, or --init_from to start from a "
-            "checkpoint's weights, in place of --ckpt_path."
+        add_checkpoint(parser, required=False)
+        parser.add_argument(
+            "--init_from", type=str | None, help="A checkpoint whose weights to start anew from."
         )
+
     cli = SlicewiseCLI("fit", args, add_arguments)
     folder = _run_folder(cli, "fit")
-    metrics = slicewise.fit(
-        cli.sections(), init_from=cli.config.init_from, trust=cli.config.trust, **folder
-    )
+    start = {name: cli.config[name] for name in ("ckpt_path", "init_from", "trust")}
+    metrics = slicewise.fit(cli.sections(), **start, **folder)
     print_run(metrics, folder["out"])
 
 
@@ -59,7 +55,7 @@ def compare(args: list[str]) -> int:
 
     cli = SlicewiseCLI("compare", args, add_arguments, takes_model=False)
     folder = _run_folder(cli, "compare")
-    config = cli.sections() | {"model": cli.given_model}
+    config = [cli.sections(), {"model": cli.given_model}]
     board = slicewise.compare(cli.config.recipes, config=config, **folder)
     failed = board[board["error"] != ""]
     if distributed.rank():

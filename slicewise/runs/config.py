@@ -1,6 +1,6 @@
 """Configs as plain data: finding shipped ones, merging them, and setting dotted keys."""
 
-import copy
+import re
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -9,12 +9,31 @@ from typing import Any
 import yaml
 
 from slicewise_core.errors import SlicewiseError
+from slicewise_core.settings import parse_value
 
 Config = dict[str, Any]
 # A shipped config's name, a YAML file or its content; or several of them, merged in order.
 ConfigSource = str | Path | Config | Sequence[str | Path | Config]
 
-SECTIONS = ("seed_everything", "model", "data", "trainer", "wandb")
+SECTIONS = ("seed_everything", "model", "data", "trainer", "optimizer", "lr_scheduler", "wandb")
+
+_CLASS_SETTINGS = (
+    r"optimizer|lr_scheduler|model(\.members\.[^.]+)*(\.(extractor|selector|tuning\.loss))?"
+)
+
+
+class MergedConfig(Config):
+    """A config that knows the `files` it was read from, so that no command replaces one."""
+
+    files: tuple[Path, ...] = ()
+
+
+yaml.SafeDumper.add_representer(MergedConfig, yaml.SafeDumper.represent_dict)
+
+
+def config_files(config: Config) -> tuple[Path, ...]:
+    """Return the YAML files that a config was read from."""
+    return config.files if isinstance(config, MergedConfig) else ()
 
 
 def shipped(folder: str = "") -> dict[str, Path]:
@@ -47,16 +66,6 @@ def read_yaml(path: Path) -> Config:
     return content
 
 
-def parse_value(text: str) -> Any:
-    """Read YAML as LightningCLI does, for which `1e-3` is a number."""
-    from jsonargparse import get_loader
-
-    try:
-        return get_loader("yaml")(text)
-    except yaml.YAMLError as error:
-        raise SlicewiseError(f"Bad YAML: {error}") from error
-
-
 def to_yaml(config: Any) -> str:
     return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
 
@@ -66,10 +75,17 @@ def load_config(
     source: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Config:
-    """Merge `sources`, then set the data's `source` and the dotted `settings`."""
-    config: Config = {"seed_everything": 0, "data": {}, "trainer": {}, "wandb": {}}
+    """Merge configs and settings. The command line and Python both come through here.
+
+    Args:
+        sources: Shipped configs' names, YAML files or their content. Later ones win.
+        source: The scans, as `data.source`.
+        settings: Dotted keys and their values, which win over all configs.
+    """
+    config = MergedConfig(seed_everything=0, data={}, trainer={}, wandb={})
     for each in [sources] if isinstance(sources, str | Path | dict) else sources:
-        config = _merge(config, each if isinstance(each, dict) else read_yaml(locate(each)))
+        config.files += config_files(each) if isinstance(each, dict) else (locate(each),)
+        config |= _merge(config, each if isinstance(each, dict) else read_yaml(locate(each)))
     if source is not None:
         config["data"]["source"] = str(source)
     for key, value in (settings or {}).items():
@@ -83,12 +99,19 @@ def load_config(
 
 def _merge(base: Any, update: Any) -> Any:
     if not (isinstance(base, dict) and isinstance(update, dict)):
-        return copy.deepcopy(update)
+        return _copied(update)
     if "class_path" in base and not {"class_path", "init_args", "dict_kwargs"} & set(update):
         update = {"init_args": update}
     if update.get("class_path", base.get("class_path")) != base.get("class_path"):
-        return copy.deepcopy(update)
+        return _copied(update)
     return base | {key: _merge(base.get(key), value) for key, value in update.items()}
+
+
+def _copied(value: Any) -> Any:
+    """Copy mappings and lists. An object, such as a callback, stays the caller's own."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if isinstance(value, list) else value
 
 
 def set_option(config: Config, key: str, value: Any) -> None:
@@ -108,7 +131,8 @@ def set_option(config: Config, key: str, value: Any) -> None:
         node = node[place]
     node, place = _find(node, last, key)
     old = node.get(place) if isinstance(node, dict) else node[place]
-    if isinstance(old, dict) and "class_path" in old and isinstance(value, str):
+    names_class = re.fullmatch(_CLASS_SETTINGS, key.replace("init_args.", ""))
+    if isinstance(value, str) and (names_class or (isinstance(old, dict) and "class_path" in old)):
         value = {"class_path": value}
     if place == "class_path" and value != old:
         node.pop("init_args", None)

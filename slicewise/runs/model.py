@@ -1,10 +1,8 @@
 """A trained model: its checkpoint, and its predictions."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
-from importlib.metadata import version
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,20 +10,14 @@ import torch
 from torch import Tensor
 
 from lightning_modules import Recipe
+from slicewise.runs.overlap import Seen, load_seen
 from slicewise_core import distributed
-from slicewise_core.checkpoints import (
-    FORMAT_VERSION,
-    cautious_resolver,
-    read_checkpoint,
-    save_tensors,
-)
+from slicewise_core.checkpoints import read_checkpoint
 from slicewise_core.data.options import ReadOptions
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.devices import choose_device
-from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.outcomes import probability_columns
 from slicewise_core.features.extraction import extract
-from slicewise_core.specs import build, construct, describe
 
 _ROWS_PER_STEP = 2048
 
@@ -34,41 +26,35 @@ Scans = str | Path | np.ndarray | Sequence[str | Path] | Sequence[np.ndarray]
 
 @dataclass
 class Model:
-    """A trained recipe, with how it reads files and what it has seen.
+    """A trained recipe, ready to predict.
 
     Attributes:
         recipe: The LightningModule.
-        read: How files become slices.
-        seen: The `fingerprints` and pixel `hashes` of the slices that it learned from, and
-            which of them it was `fitted` to rather than validated on.
         device: Where it predicts.
+        seen: A record of the slices that it learned from, if there is one.
     """
 
     recipe: Recipe = field(repr=False)
-    read: ReadOptions
-    seen: dict[str, Any] = field(repr=False)
     device: torch.device
+    seen: Seen | None = field(default=None, repr=False)
 
     @property
     def classes(self) -> list[str]:
         return self.recipe.classes
 
-    def save(self, path: Path) -> None:
-        content = {
-            "format_version": FORMAT_VERSION,
-            "slicewise_version": version("slicewise"),
-            "model": describe(self.recipe),
-            "classes": self.classes,
-            "read": asdict(self.read),
-            "state_dict": self.recipe.cpu().state_dict(),
-            "seen": self.seen,
-        }
-        save_tensors(path, content)
+    @property
+    def read(self) -> ReadOptions:
+        """How files become slices."""
+        return self.recipe.read
 
     def predict(self, scans: Scans) -> pd.DataFrame:
-        """One row per slice of a file, folder, manifest or array, or of a list of files or arrays.
+        """Classify scans.
 
-        The columns are `path`, `slice`, `prediction`, `p_<class>` and `unfamiliar`.
+        Args:
+            scans: A file, folder, manifest or array, or a list of files or arrays.
+
+        Returns:
+            A row per slice, with `path`, `slice`, `prediction`, `p_<class>` and `unfamiliar`.
         """
         several = [scans] if isinstance(scans, str | Path | np.ndarray) else list(scans)
         if all(isinstance(each, np.ndarray) for each in several):
@@ -88,6 +74,7 @@ class Model:
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def predict_slices(self, slices: SliceSet, features: Tensor | None = None) -> pd.DataFrame:
+        self.recipe.check_fitted()
         features = self.features(slices) if features is None else features
         probabilities, distances = distributed.on_rank_zero(lambda: self._classify(features))
         table = self._table(slices, probabilities)
@@ -118,17 +105,14 @@ class Model:
 def load(
     path: str | Path, *, device: str | torch.device = "auto", trust: Sequence[str] = ()
 ) -> Model:
-    """Open a `model.ckpt`. It may use a class of your own only if `trust` holds its class path."""
-    content = read_checkpoint(Path(path).expanduser())
-    recipe = build(content["model"], cautious_resolver(trust))
-    if not isinstance(recipe, Recipe):
-        raise SlicewiseError(f"{path} does not hold a recipe.")
-    for module in recipe.modules():
-        if isinstance(module, Recipe):
-            module.trusted = trust
-    try:
-        recipe.load_state_dict(content["state_dict"])
-    except (RuntimeError, KeyError, TypeError, AttributeError) as error:
-        raise SlicewiseError(f"The weights in {path} do not fit its recipe: {error}") from error
-    read = construct(ReadOptions, content["read"])
-    return Model(recipe.eval(), read, content["seen"], choose_device(device))
+    """Open a checkpoint from a run folder, `save_checkpoint` or `ModelCheckpoint`.
+
+    Args:
+        path: The file.
+        device: Where to predict, such as `cpu` or `cuda:1`.
+        trust: Class paths of your own that the checkpoint may use.
+    """
+    file = Path(path).expanduser()
+    content = read_checkpoint(file)
+    recipe = Recipe.from_content(content, trust)
+    return Model(recipe, choose_device(device), content.get("seen") or load_seen(file, recipe))

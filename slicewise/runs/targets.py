@@ -1,28 +1,44 @@
-"""Checking, before any work is done, that a workflow may write its files."""
+"""Checking, before any work is done, that a command may write its files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from slicewise_core.data.slices import SliceSet
+from filelock import FileLock, Timeout
+
 from slicewise_core.errors import SlicewiseError
 
+Inputs = Iterable[str | Path | None]
 
-def check_targets(slices: SliceSet, out: Path, names: Iterable[str], overwrite: bool) -> None:
-    """Refuse files that would land outside `out`, on an input or, unless asked, on any file."""
+_POOLED_COLUMNS = {"subject", "inferred", "slices", "prediction"}
+
+
+def check_targets(out: Path, names: Iterable[str], inputs: Inputs, overwrite: bool) -> None:
+    """Refuse files that would land outside their folder, on an input or, unless asked, on any file.
+
+    Args:
+        out: The folder.
+        names: The files to write, relative to it.
+        inputs: The files that the command reads.
+        overwrite: Whether other files may be replaced.
+    """
     targets = [out / name for name in names]
     try:
-        root = out.resolve()
+        if out.is_file():
+            raise SlicewiseError(f"{out} is a file; --out takes a folder.")
         for folder in {target.parent for target in targets}:
-            if not folder.resolve().is_relative_to(root):
+            if not folder.resolve().is_relative_to(out.resolve()):
                 raise SlicewiseError(f"{folder} is a link out of {out}. Choose another --out.")
-        existing = [target for target in targets if target.exists()]
-        if not existing:
+        if not (existing := [target for target in targets if target.exists()]):
             return
-        files = map(Path, {*slices.table["file"], *slices.table["mask"]} - {""})
-        inputs = {_identity(file) for file in files}
+        files = (Path(each).expanduser() for each in inputs if each)
+        read = {_identity(file) for file in files if file.exists()}
         for target in existing:
-            if _identity(target) in inputs:
-                raise SlicewiseError(f"{target} is one of the inputs. Choose another --out.")
+            if _identity(target) in read:
+                raise SlicewiseError(
+                    f"{target} is one of the inputs, and no command may replace its input. "
+                    "Choose another --out."
+                )
     except OSError as error:
         raise SlicewiseError(f"Cannot write to {out}: {error.strerror or error}") from error
     if not overwrite:
@@ -35,18 +51,45 @@ def _identity(file: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def check_table_target(target: Path, source: str | None, overwrite: bool) -> None:
-    """Refuse a table of no known format, or one that replaces the source or, unasked, a file."""
-    if target.suffix.lower() not in (".csv", ".parquet") or target.is_dir():
-        raise SlicewiseError(f"--out must name a .csv or .parquet file, not {target}.")
-    check_replaceable(target, source, "source", overwrite)
+def check_file_target(
+    target: Path, suffixes: tuple[str, ...], inputs: Inputs, overwrite: bool
+) -> None:
+    """Do as `check_targets` for a command's one file, which must have one of some suffixes."""
+    if target.suffix.lower() not in suffixes or target.is_dir():
+        raise SlicewiseError(f"--out must name a {' or '.join(suffixes)} file, not {target}.")
+    check_targets(target.parent, [target.name], inputs, overwrite)
 
 
-def check_replaceable(target: Path, given: str | Path | None, called: str, overwrite: bool) -> None:
-    """Refuse to replace the input `given` or, unless asked, any file."""
-    if not target.exists():
-        return
-    if given and Path(given).expanduser().exists() and target.samefile(Path(given).expanduser()):
-        raise SlicewiseError(f"{target} is the {called}. Choose another --out.")
-    if not overwrite:
-        raise SlicewiseError(f"{target} exists. Choose another --out, or add --overwrite.")
+def remove_pooled_table(path: Path) -> None:
+    """Remove a table of subjects that belongs to replaced predictions, but no other file."""
+    import pandas as pd
+
+    with suppress(OSError, ValueError):
+        table = pd.read_parquet(path) if path.suffix == ".parquet" else pd.read_csv(path, nrows=0)
+        if set(table.columns) >= _POOLED_COLUMNS:
+            path.unlink()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other commands out of a folder. A process that dies lets go of it."""
+    created = [each for each in (folder, *folder.parents) if not each.exists()]
+    lock = FileLock(folder / ".slicewise.lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise SlicewiseError(
+            f"Another command is at work in {folder}. Wait for it, or choose another --out."
+        ) from None
+    except OSError as error:
+        raise SlicewiseError(f"Cannot write to {folder}: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows removes it on release instead.
+            Path(lock.lock_file).unlink()
+        lock.release()
+        with suppress(OSError):  # A refused command leaves no empty folder behind.
+            for each in created:
+                each.rmdir()

@@ -13,7 +13,6 @@ import pandas as pd
 from lightning.pytorch.loggers import Logger, WandbLogger
 
 from slicewise.runs.config import Config
-from slicewise.runs.results import Scored
 from slicewise_core import distributed
 from slicewise_core.data.cache import digest
 from slicewise_core.data.slices import SliceSet
@@ -30,10 +29,11 @@ _PATH = re.compile(
     re.I,
 )
 _MISTAKES_UPLOADED = 24
-# Left on, these would send the command line, console output and git remote, which name files.
+# Left on, these would send the host's name, the command line, console output and git remote.
 _DISCREET: dict[str, Any] = {
     "console": "off",
     "disable_git": True,
+    "host": WITHHELD,
     "save_code": False,
     "x_disable_meta": True,
     "x_save_requirements": False,
@@ -51,7 +51,7 @@ class Tracking:
         group: The W&B group; folds and trials get one of their own by default.
         upload_names: Also upload the predictions table, with file names and subject IDs.
         upload_scans: Also upload pictures of the worst mistakes.
-        upload_checkpoint: Also upload model.ckpt, which holds thumbnails of the training slices.
+        upload_checkpoint: Also upload model.ckpt, which is derived from your scans.
     """
 
     enabled: bool = False
@@ -68,12 +68,16 @@ class _CurveLogger(WandbLogger):
 
     def __init__(self, run: Any, folder: Path) -> None:
         super().__init__(experiment=run, save_dir=folder)
-        self.run, self.stages = run, set[str]()
+        self.run, self.curves = run, set[str]()
+
+    def log_hyperparams(self, *_: Any) -> None:
+        """The run has its config already, with the paths withheld."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        for stage in {name.partition("/")[0] for name in metrics if "/" in name} - self.stages:
-            self.run.define_metric(f"{stage}/*", step_metric="epoch")
-            self.stages.add(stage)
+        names = {re.sub("/.*", "/*", name) for name in metrics}
+        for name in names - self.curves - {"epoch"}:
+            self.run.define_metric(name, step_metric="epoch")
+            self.curves.add(name)
         self.run.log(dict(metrics))
 
 
@@ -177,7 +181,10 @@ class Tracker:
             mixed = {key: rows[key].map(str) for key in rows if rows[key].dtype == object}
             self.run.log({name: wandb.Table(dataframe=rows.assign(**mixed))})
 
-    def log_results(self, metrics: dict[str, Any], scored: Scored | None, slices: SliceSet) -> None:
+    def log_results(
+        self, metrics: dict[str, Any], table: pd.DataFrame | None, slices: SliceSet
+    ) -> None:
+        """Log a run's scores and, from its `table` of predictions, its charts."""
         if not self.run:
             return
         import wandb
@@ -185,10 +192,11 @@ class Tracker:
         if validation := metrics.get("validation"):
             self.log({f"validation/{name}": score for name, score in validation.items()})
         # An agent's trials must not be chosen by their test scores.
-        if scored is None or (self.job_type == "fit" and self.run.sweep_id):
+        if table is None or (self.job_type == "fit" and self.run.sweep_id):
             return
         self.log({f"test/{name}": metrics[name] for name in OVERALL})
-        classes, table = metrics["classes"], scored.predictions
+        self.log({"test_accuracy": metrics["accuracy"]})
+        classes = metrics["classes"]
         truth = pd.Index(classes).get_indexer(table["label"])
         probabilities = table[probability_columns(classes)].to_numpy()
         guess = probabilities.argmax(axis=1)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from slicewise.runs.targets import check_targets
 from slicewise_core.audit.audit import full_audit, training_manifest
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.files import write_csv, write_json, write_text
@@ -12,8 +13,13 @@ from slicewise_core.report.audit import audit_page
 from slicewise_core.splitting.groups import assign_groups
 
 
-def audit(slices: SliceSet, out: Path, *, device: torch.device, seed: int = 0) -> dict[str, Any]:
+def audit(
+    slices: SliceSet, out: Path, *, device: torch.device, seed: int = 0, overwrite: bool = False
+) -> dict[str, Any]:
     """Write `audit.json`, `report.html` and `manifest.csv` into `out`, and return the first."""
+    check_targets(
+        out, ("audit.json", "report.html", "manifest.csv"), slices.files_read(), overwrite
+    )
     grouping = assign_groups(slices, device)
     result = full_audit(slices, grouping, device=device, seed=seed)
     manifest = training_manifest(slices, grouping)

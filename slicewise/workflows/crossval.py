@@ -10,19 +10,19 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from slicewise.runs.config import Config, ConfigSource, load_config
+from lightning_modules import Recipe
+from slicewise.runs.config import ConfigSource, load_config
 from slicewise.runs.job import Job
 from slicewise.runs.model import Model
 from slicewise.runs.results import (
-    HISTORY_COLUMNS,
     Scored,
+    content_digest,
+    finish_run,
     skipped_notes,
     split_table,
-    write_results,
 )
 from slicewise.runs.run_folder import RunFolder
 from slicewise.runs.tracking import Tracker
-from slicewise.workflows.fit import content_digest, read_metrics
 from slicewise_core import distributed
 from slicewise_core.audit.audit import short_audit
 from slicewise_core.checkpoints import load_tensors, save_tensors
@@ -66,72 +66,80 @@ def crossval(
     overwrite: bool = False,
     resume: bool = False,
 ) -> dict[str, Any]:
-    """Write out-of-fold predictions, metrics and a report. The arguments are those of `fit`."""
+    """Predict every slice out of fold, write the run folder, and return its metrics.
+
+    Args:
+        config: A recipe's name, a YAML file or its content; or a list of them.
+        source: A folder or a manifest.
+        out: The run folder.
+        settings: Dotted keys and their values, such as `{"data.folds": 10}`.
+        overwrite: Replace a run that is in `out`.
+        resume: Go on with the run that is in `out`.
+    """
     job = Job(load_config(config, source, settings))
-    job.new_model()
-    folder = RunFolder(out, overwrite, resume, inputs=(job.data.source,))
-    job.start(folder)
-    return run_folds(job, folder)
+    recipe, folder = job.new_model(), RunFolder(out, "crossval", overwrite, resume)
+    with job.working_in(folder):
+        return run_folds(job, recipe, folder)
 
 
-def run_folds(job: Job, folder: RunFolder, group: str | None = None) -> dict[str, Any]:
+def run_folds(
+    job: Job, recipe: Recipe, folder: RunFolder, group: str | None = None
+) -> dict[str, Any]:
     """Cross-validate a started job. With several processes, each takes folds of its own."""
-    data, recipe = job.data, job.new_model()
+    data = job.data
     splits, record = data.fold_splits(), job.record(recipe)
-    if not distributed.on_rank_zero(lambda: folder.begin(record, content_digest(data))):
-        return distributed.on_rank_zero(lambda: read_metrics(folder.path))
+    if not distributed.on_rank_zero(lambda: folder.begin(record, content_digest(data.slices))):
+        return distributed.on_rank_zero(folder.metrics)
     for extractor in recipe.frozen_extractors():
         extractor.load_initial_weights()
-        data.features(extractor)
+        data.features([extractor])
 
     with Tracker(job.tracking, record, folder.path, "crossval", group) as tracker:
         mine = list(enumerate(splits))[distributed.rank() :: distributed.world_size()]
 
         def run_mine() -> dict[str, Fold]:
             return {
-                name: _run_fold(job, record, name, splits[name], folder.progress / str(n), tracker)
-                for n, name in mine
+                name: _run_fold(job, name, splits[name], folder, n, tracker) for n, name in mine
             }
 
         finished = {
             name: fold for part in distributed.gather(run_mine) for name, fold in part.items()
         }
         folds = {name: finished[name] for name in splits}
-        return distributed.on_rank_zero(
-            lambda: _finish(job, record, splits, folds, folder, tracker)
-        )
+        return distributed.on_rank_zero(lambda: _finish(job, splits, folds, folder, tracker))
 
 
 def _run_fold(
-    job: Job, record: Config, name: str, split: Split, folder: Path, parent: Tracker
+    job: Job, name: str, split: Split, folder: RunFolder, number: int, parent: Tracker
 ) -> Fold:
-    result = folder / "fold.ckpt"
+    result, latest = (folder.progress / str(number) / file for file in ("fold.ckpt", "latest.ckpt"))
     if not result.exists():
         logger.info("Fold %s", name)
         data, recipe = job.data.with_split(split), job.new_model()
-        with parent.child(f"fold-{name}", record) as tracker:
-            started = time.perf_counter()
-            recipe.learn(data, job.trainers.training(folder, tracker.loggers))
+        with parent.child(f"fold-{name}", parent.config) as tracker:
+            started, root = time.perf_counter(), folder.path / f"fold-{number}"
+            job.trainers.fit(recipe, data, root, latest, loggers=tracker.loggers)
             seconds = time.perf_counter() - started
-            model = Model(recipe, data.read, {}, job.device)
-            features = recipe.features_of(data)
+            model, features = (
+                Model(recipe, job.device),
+                data.features(recipe.extractors, split.test),
+            )
             scored = Scored.of(model, data.slices, split.test, features, data.grouping.groups)
             if tracker.loggers:
-                tracker.log_results(scored.metrics(recipe.classes, job.seed), scored, data.slices)
+                metrics = scored.metrics(recipe.classes, job.seed)
+                tracker.log_results(metrics, scored.predictions, data.slices)
 
         uncached = replace(data.slices.subset(split.test[:_TIMED_SLICES]), cache=None)
         started = time.perf_counter()
         model.predict_slices(uncached)
         speed = len(uncached) / (time.perf_counter() - started)
         Fold(scored, recipe.history, seconds, speed).save(result)
-        for step in folder.glob("step-*.ckpt"):
-            step.unlink()
+        latest.unlink(missing_ok=True)
     return Fold.load(result)
 
 
 def _finish(
     job: Job,
-    record: Config,
     splits: dict[str, Split],
     folds: dict[str, Fold],
     folder: RunFolder,
@@ -150,19 +158,8 @@ def _finish(
     parts = np.where(fold_of_row == "", "train", "test")
     table = split_table(data.slices, data.grouping.groups, parts).assign(fold=fold_of_row)
     write_csv(folder.staging / "split.csv", table)
-    history = [(name, *row) for name, fold in folds.items() for row in fold.history]
-    write_results(
-        folder.staging,
-        title=folder.path.absolute().name,
-        metrics=metrics,
-        scored=scored,
-        slices=data.slices,
-        history=pd.DataFrame(history, columns=["fold", *HISTORY_COLUMNS]),
-        config=record,
-    )
-    folder.publish()
-    tracker.log_results(metrics, scored, data.slices)
-    return metrics
+    histories = {name: fold.history for name, fold in folds.items()}
+    return finish_run(folder, tracker, metrics, scored, data.slices, histories)
 
 
 def _pooled_notes(splits: list[Split]) -> list[str]:

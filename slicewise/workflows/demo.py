@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from slicewise.runs.run_folder import RunFolder
-from slicewise.workflows.evaluate import predict
 from slicewise.workflows.fit import fit
+from slicewise.workflows.predict import predict
 from slicewise_core.data.phantoms import write_phantoms
 from slicewise_core.errors import SlicewiseError
 
@@ -14,7 +14,7 @@ SYNTHETIC = "This score is on synthetic phantoms. It says nothing about real sca
 
 def demo(out: str | Path, *, overwrite: bool = False) -> dict[str, Any]:
     """Draw phantoms, fit FESAE to them, predict new ones, and return the run's metrics."""
-    folder = RunFolder(out, overwrite)
+    folder = RunFolder(out, "fit", overwrite)
     folder.check()
     try:
         training = write_phantoms(folder.path / "phantoms", subjects=30)

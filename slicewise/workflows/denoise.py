@@ -61,7 +61,7 @@ def denoise(
     filled = np.flatnonzero(~slices.table["blank"])
     if not len(filled):
         raise SlicewiseError("Every slice is blank, so there is nothing to denoise.")
-    check_targets(slices, out, [TABLE, PLOT], overwrite)
+    check_targets(out, [TABLE, PLOT], slices.files_read(), overwrite)
 
     rng = np.random.default_rng(seed)
     sample = slices.subset(np.sort(rng.permutation(filled)[:max_slices]))

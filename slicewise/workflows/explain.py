@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from lightning_modules import EstimatorHead
 from slicewise.runs.config import ConfigSource, load_config
+from slicewise.runs.inference import open_checkpoint
 from slicewise.runs.model import Model
+from slicewise.runs.opening import announce
 from slicewise.runs.results import skipped_notes
-from slicewise.runs.targets import check_table_target, check_targets
-from slicewise.workflows.evaluate import open_checkpoint
+from slicewise.runs.targets import check_targets
 from slicewise.workflows.segment import mask_names
 from slicewise_core.data.options import View
 from slicewise_core.data.slices import SliceSet
@@ -103,17 +104,25 @@ def explain(
     overwrite: bool = False,
     trust: Sequence[str] = (),
 ) -> Explanation:
-    """Write heat maps of at most `max_slices` slices, a ranking of the features, and a report."""
+    """Write heat maps, a ranking of the features, and a report.
+
+    Args:
+        checkpoint: The model.
+        source: A file, a folder or a manifest.
+        out: The folder for the results.
+        max_slices: The most slices to draw, shared among the predicted classes.
+        config: Settings of the data and the device.
+        settings: Dotted keys and their values.
+        overwrite: Replace results that are in `out`.
+        trust: Class paths of your own that the checkpoint may use.
+    """
     if max_slices < 0:
         raise SlicewiseError(f"--max_slices cannot be negative, but is {max_slices}.")
     model, job = open_checkpoint(checkpoint, load_config(config, source, settings), trust)
     folder = Path(out).expanduser()
-    if folder.is_file():
-        raise SlicewiseError(f"--out must name a folder, but {folder} is a file.")
-    for name in (INDEX, RANKING):
-        check_table_target(folder / name, job.data.source, overwrite)
     everything = job.data.source_options.open(labelled=False)
-    check_targets(everything, folder, [REPORT], overwrite)
+    check_targets(folder, [INDEX, RANKING, REPORT], everything.files_read(), overwrite)
+    announce(everything, job.device)
 
     slices = everything.subset(_sample(everything, max(_SAMPLE, max_slices)))
     features = model.features(slices)
@@ -122,7 +131,7 @@ def explain(
     rows = np.sort(order[:max_slices])
     drawn = slices.subset(rows)
     names = [f"{FOLDER}/{name}" for name in mask_names(drawn.table)]
-    check_targets(everything, folder, names, overwrite)
+    check_targets(folder, names, everything.files_read(), overwrite)
 
     explainer = Explainer(model)
     logger.info("Drawing %d of %d slices, by %s.", len(rows), len(everything), explainer.method)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lightning_modules import EstimatorHead, Recipe, Stack
 from slicewise.runs.model import load
-from slicewise.runs.targets import check_replaceable
+from slicewise.runs.targets import check_file_target
 from slicewise_core.data.options import STANDARD_SIZE
 from slicewise_core.data.phantoms import CLASSES, draw_subject
 from slicewise_core.data.readers.intensity import resize, to_uint8
@@ -56,15 +56,20 @@ def export(
 ) -> dict[str, Any]:
     """Write ONNX, once ONNX Runtime has been seen to agree with torch.
 
+    Args:
+        checkpoint: The model.
+        out: An .onnx file.
+        overwrite: Replace that file.
+        trust: Class paths of your own that the checkpoint may use.
+
     Returns:
         The file's metadata (`classes`, `inputs`, `output`, `preparation`, `read` and
         `slicewise_version`), and the largest `difference` in a probability that the check found.
     """
     target = Path(out).expanduser()
-    if target.suffix.lower() != ".onnx" or target.is_dir():
-        raise SlicewiseError(f"--out must name an .onnx file, not {target}.")
-    check_replaceable(target, checkpoint, "checkpoint", overwrite)
+    check_file_target(target, (".onnx",), [checkpoint], overwrite)
     model = load(checkpoint, device="cpu", trust=trust)
+    model.recipe.check_fitted()
     _check_recipe(model.recipe)
     for extractor in model.recipe.extractors:
         if isinstance(extractor, Network):
@@ -84,7 +89,7 @@ def export(
     }
     metadata = {key: json.dumps(value, ensure_ascii=False) for key, value in contract.items()}
 
-    logger.info("Converting to ONNX; this can take a minute.")
+    logger.info("Device: cpu, where ONNX is traced and checked. This can take a minute.")
     expected = module(*inputs.values()).numpy()
     try:
         # Traced on fewer slices than it is checked on, so that a fixed batch size would show.
@@ -110,7 +115,7 @@ def export(
 
 def _check_recipe(recipe: Recipe, called: str = "This model") -> None:
     if isinstance(recipe, Stack):
-        for name, member in zip(recipe.names, recipe.recipes, strict=True):
+        for name, member in zip(recipe.names, recipe.listed, strict=True):
             _check_recipe(member, f"The stack's member {name!r}")
     if isinstance(recipe, EstimatorHead):
         raise SlicewiseError(

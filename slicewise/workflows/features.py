@@ -9,15 +9,16 @@ import pandas as pd
 import torch
 
 from slicewise.runs.config import Config, ConfigSource, load_config
-from slicewise.runs.targets import check_table_target
-from slicewise_core.checkpoints import cautious_resolver, read_checkpoint
+from slicewise.runs.opening import announce
+from slicewise.runs.targets import check_file_target
+from slicewise_core.checkpoints import cautious_resolver, check_version, read_checkpoint
 from slicewise_core.data.source_options import SourceOptions
 from slicewise_core.devices import choose_device
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.extraction import extract
 from slicewise_core.features.prefetch import Prefetch
-from slicewise_core.files import write_table
+from slicewise_core.files import TABLE_SUFFIXES, write_table
 from slicewise_core.specs import Spec, build
 
 logger = logging.getLogger(__name__)
@@ -34,9 +35,17 @@ def features(
     overwrite: bool = False,
     trust: Sequence[str] = (),
 ) -> pd.DataFrame:
-    """Return `path`, `slice` and one column per feature, and write them to `out` if it is given.
+    """Return a recipe's features: `path`, `slice` and a column for each.
 
-    The extractor is the one that `config` names, or the trained one in `checkpoint`.
+    Args:
+        config: A recipe's name, a YAML file or its content; or a list of them.
+        source: A file, a folder or a manifest.
+        out: A .csv or .parquet file to write them to.
+        settings: Dotted keys and their values, such as `{"model.extractor.size": 128}`.
+        checkpoint: Use this trained model's extractor, in place of the config's.
+        device: Such as `cpu` or `cuda:1`.
+        overwrite: Replace the file `out`.
+        trust: Class paths of your own that the checkpoint may use.
     """
     merged = load_config(config, source, settings)
     if checkpoint:
@@ -46,10 +55,14 @@ def features(
     else:
         extractors = _from_config(merged)
     options, place = SourceOptions.from_section(merged["data"]), choose_device(device)
-    if out:
-        check_table_target(Path(out).expanduser(), options.source, overwrite)
+    target = out and Path(out).expanduser()
+    if target:
+        check_file_target(target, TABLE_SUFFIXES, [options.source], overwrite)
     with Prefetch(list(extractors.values()), place) as listener:
         slices = options.open(False, listener)
+    if target:
+        check_file_target(target, TABLE_SUFFIXES, slices.files_read(), overwrite)
+    announce(slices, place)
     blocks = [
         pd.DataFrame(
             extract(extractor, slices, place).numpy(),
@@ -59,8 +72,8 @@ def features(
         for prefix, extractor in extractors.items()
     ]
     table = pd.concat([slices.table[["path", "slice"]], *blocks], axis=1)
-    if out:
-        write_table(Path(out).expanduser(), table)
+    if target:
+        write_table(target, table)
     return table
 
 
@@ -97,6 +110,7 @@ def _from_checkpoint(content: dict[str, Any], trust: Sequence[str]) -> dict[str,
     extractors, state = {}, content["state_dict"]
     for name, prefix, spec in _extractor_specs(content["model"]):
         extractors[name] = build(spec, cautious_resolver(trust))
+        check_version(content, extractors[name])
         extractors[name].load_state_dict(
             {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
         )

@@ -1,25 +1,24 @@
 """`fit`: train one recipe, and score it on a held-out part."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-import torch
+from lightning.pytorch import Trainer
 
 from datamodules import SliceDataModule
 from lightning_modules import Recipe
 from slicewise.runs.config import ConfigSource, load_config
 from slicewise.runs.job import Job
 from slicewise.runs.model import Model, load
-from slicewise.runs.overlap import remember, was_seen
+from slicewise.runs.overlap import remember, save_seen, was_seen
 from slicewise.runs.results import (
-    HISTORY_COLUMNS,
     Scored,
+    content_digest,
+    finish_run,
     skipped_notes,
     split_table,
-    write_results,
+    validation_scores,
 )
 from slicewise.runs.run_folder import RunFolder
 from slicewise.runs.tracking import Tracker
@@ -27,23 +26,23 @@ from slicewise_core import distributed
 from slicewise_core.audit.audit import short_audit
 from slicewise_core.data.cache import digest
 from slicewise_core.errors import SlicewiseError
-from slicewise_core.estimators.validation import balanced_accuracy
 from slicewise_core.files import write_csv
 
 
 def fit(
-    config: ConfigSource,
+    config: ConfigSource = (),
     source: str | Path | None = None,
     *,
     out: str | Path,
     settings: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     resume: bool = False,
+    ckpt_path: str | Path | None = None,
     init_from: str | Path | None = None,
     trust: Sequence[str] = (),
     notes: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Write a run folder, and return its metrics.
+    """Train a recipe, write its run folder, and return its metrics.
 
     Args:
         config: A recipe's name, a YAML file or its content; or a list of them.
@@ -52,99 +51,107 @@ def fit(
         settings: Dotted keys and their values, such as `{"model.alpha": 0.8}`.
         overwrite: Replace a run that is in `out`.
         resume: Go on with the run that is in `out`.
-        init_from: A checkpoint whose weights to start from.
-        trust: Class paths of your own that this checkpoint may use.
+        ckpt_path: A checkpoint whose training to go on with, on the same data.
+        init_from: A checkpoint whose weights to start from, on any data.
+        trust: Class paths of your own that these checkpoints may use.
         notes: Sentences to put above the score.
     """
+    if ckpt_path and init_from:
+        raise SlicewiseError("Give --ckpt_path to go on, or --init_from to start anew, not both.")
+    given = ckpt_path or init_from
+    start = Path(given).expanduser() if given else None
+    earlier = load(start, device="cpu", trust=trust) if start else None
     job = Job(load_config(config, source, settings))
-    data, recipe = job.data, job.new_model()
-    earlier = _start_from(recipe, init_from, trust) if init_from else None
-    folder = RunFolder(out, overwrite, resume, inputs=(data.source, init_from))
-    job.start(folder)
-    split, record = data.split, job.record(recipe)
-    if not distributed.on_rank_zero(lambda: folder.begin(record, content_digest(data))):
-        return distributed.on_rank_zero(lambda: read_metrics(folder.path))
+    recipe = _recipe(job, earlier, goes_on=bool(ckpt_path))
+    data, folder = job.data, RunFolder(out, "fit", overwrite, resume)
 
-    with Tracker(job.tracking, record, folder.path, "fit") as tracker:
-        recipe.learn(data, job.trainers.training(folder.progress, tracker.loggers))
-        model = Model(recipe, data.read, remember(data, recipe.refitted, earlier), job.device)
-        features = recipe.features_of(data)
-
-        def finish() -> dict[str, Any]:
-            scored, metrics = None, {"accuracy": None, "balanced_accuracy": None}
-            if len(split.test):
-                scored = Scored.of(model, data.slices, split.test, features, data.grouping.groups)
-                metrics = scored.metrics(recipe.classes, job.seed)
-            details = {
-                "classes": recipe.classes,
-                "validation": validation_scores(recipe, data),
-                "split": split.summary,
-                "audit": short_audit(data.slices, data.grouping),
-                "notes": [
-                    *notes,
-                    *split.notes,
-                    *skipped_notes(data.slices),
-                    *_caveats(data, earlier),
-                ],
-            }
-            model.save(folder.staging / "model.ckpt")
-            table = split_table(data.slices, data.grouping.groups, data.parts())
-            write_csv(folder.staging / "split.csv", table)
-            write_results(
-                folder.staging,
-                title=folder.path.absolute().name,
-                metrics=metrics | details,
-                scored=scored,
-                slices=data.slices,
-                history=pd.DataFrame(recipe.history, columns=HISTORY_COLUMNS).assign(fold=""),
-                config=record,
+    with job.working_in(folder, start):
+        split, record = data.split, job.record(recipe)
+        origin = content_digest(data.slices), digest(start.read_bytes()) if start else ""
+        if not distributed.on_rank_zero(lambda: folder.begin(record, *origin)):
+            return distributed.on_rank_zero(folder.metrics)
+        with Tracker(job.tracking, record, folder.path, "fit") as tracker:
+            latest = folder.progress / "latest.ckpt"
+            trainer = job.trainers.fit(
+                recipe, data, folder.path, latest, start if ckpt_path else None, tracker.loggers
             )
-            folder.publish()
-            tracker.log_results(metrics | details, scored, data.slices)
-            tracker.log_checkpoint(folder.path / "model.ckpt")
-            return metrics | details
+            trainer.save_checkpoint(folder.staging / "model.ckpt", weights_only=True)
+            features = data.features(recipe.extractors, split.test)
 
-        return distributed.on_rank_zero(finish)
+            def finish() -> dict[str, Any]:
+                scored, metrics = None, {"accuracy": None, "balanced_accuracy": None}
+                if len(split.test):
+                    model, groups = Model(recipe, job.device), data.grouping.groups
+                    scored = Scored.of(model, data.slices, split.test, features, groups)
+                    metrics = scored.metrics(recipe.classes, job.seed)
+                    _log_test_accuracy(trainer, tracker, metrics["accuracy"])
+                caveats = [*skipped_notes(data.slices), *_caveats(data, recipe, earlier, init_from)]
+                details = {
+                    "classes": recipe.classes,
+                    "validation": validation_scores(recipe),
+                    "split": split.summary,
+                    "audit": short_audit(data.slices, data.grouping),
+                    "notes": [*notes, *split.notes, *caveats],
+                }
+                seen = remember(data, recipe.refitted, earlier.seen if earlier else None)
+                save_seen(folder.staging / "model.ckpt", recipe, seen)
+                table = split_table(data.slices, data.grouping.groups, data.parts())
+                write_csv(folder.staging / "split.csv", table)
+                histories = {"": recipe.history}
+                result = finish_run(
+                    folder, tracker, metrics | details, scored, data.slices, histories
+                )
+                tracker.log_checkpoint(folder.path / "model.ckpt")
+                return result
+
+            return distributed.on_rank_zero(finish)
 
 
-def content_digest(data: SliceDataModule) -> str:
-    columns = ["key", "label", "subject", "split", "fold"]
-    return digest(data.slices.table[columns].to_csv(index=False))
-
-
-def read_metrics(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
-
-
-def validation_scores(recipe: Recipe, data: SliceDataModule) -> dict[str, float]:
-    """What settings are chosen by: scores on the validation part, before any refit on it."""
-    if not len(data.split.val):
-        return {}
-    scores, labels = recipe.held_out_scores.cpu(), data.labels[data.split.val]
-    truth, predicted = labels.numpy(), scores.argmax(1).numpy()
-    return {
-        "accuracy": float((truth == predicted).mean()),
-        "balanced_accuracy": balanced_accuracy(truth, predicted),
-        "log_loss": float(torch.nn.functional.cross_entropy(scores / recipe.temperature, labels)),
-    }
-
-
-def _start_from(recipe: Recipe, checkpoint: str | Path, trust: Sequence[str]) -> Model:
-    earlier = load(checkpoint, device="cpu", trust=trust)
+def _recipe(job: Job, earlier: Model | None, goes_on: bool) -> Recipe:
+    """The config's recipe, with an earlier one's weights; or, if it names none, that one."""
+    if earlier and goes_on and not job.given.get("model"):
+        return job.with_optimizer(earlier.recipe)
+    recipe = job.new_model()
     try:
-        recipe.start_from(earlier.recipe)
-    except (RuntimeError, ValueError) as error:
+        if earlier and goes_on:
+            recipe.load_state_dict(earlier.recipe.state_dict())
+        elif earlier:
+            recipe.start_from(earlier.recipe)
+    except (RuntimeError, ValueError, KeyError) as error:
         raise SlicewiseError(
-            f"The weights in {checkpoint} do not fit this recipe. Use that run's config.yaml."
+            "The checkpoint's weights do not fit this recipe. Use that run's config.yaml."
         ) from error
-    return earlier
+    return recipe
 
 
-def _caveats(data: SliceDataModule, earlier: Model | None) -> list[str]:
+def _log_test_accuracy(trainer: Trainer, tracker: Tracker, accuracy: Any) -> None:
+    """Tell the user's own loggers. The tracker decides for itself what W&B may know."""
+    for each in trainer.loggers:
+        if each not in tracker.loggers:
+            each.log_metrics({"test_accuracy": accuracy}, trainer.global_step)
+            each.save()
+
+
+def _caveats(
+    data: SliceDataModule, recipe: Recipe, earlier: Model | None, init_from: str | Path | None
+) -> list[str]:
     notes = []
     if not len(data.split.val):
         notes.append("With no validation part, the probabilities are not calibrated.")
-    if earlier and (leaked := was_seen(earlier, data)[data.split.test].sum()):
+    if not earlier:
+        return notes
+    if not init_from and earlier.recipe.progress:
+        if recipe.history == earlier.recipe.history:
+            notes.append(
+                "The checkpoint's training had finished, so no epoch was added. Raise its last "
+                "stage's epochs, or start anew from its weights with --init_from."
+            )
+    elif not earlier.seen:
+        notes.append(
+            "The checkpoint has no model.seen beside it, so it cannot be checked whether its "
+            "weights had seen the test slices."
+        )
+    elif leaked := was_seen(earlier.seen, data)[data.split.test].sum():
         notes.append(
             f"The weights that training started from had seen {leaked:,} of the "
             f"{len(data.split.test):,} test slices, which flatters the score."

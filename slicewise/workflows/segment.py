@@ -44,7 +44,8 @@ def segment(
     """
     segmenter = segmenter or SoliditySegmenter()
     names = mask_names(slices.table)
-    check_targets(slices, out, [TABLE, *names, *(f"{OVERLAYS}/{n}" for n in names)], overwrite)
+    overlays_named = (f"{OVERLAYS}/{name}" for name in names)
+    check_targets(out, [TABLE, *names, *overlays_named], slices.files_read(), overwrite)
     areas, scores = np.zeros(len(slices), int), np.full(len(slices), np.nan)
 
     for rows, pixels, given in slices.batches(View(size=None, masks=True)):

@@ -2,12 +2,14 @@
 
 import functools
 import json
+import logging
 import warnings
 from typing import Any, Literal, Self
 
 import numpy as np
 import xgboost
 
+from slicewise_core.devices import run_device
 from slicewise_core.estimators.base import (
     Classifier,
     EstimatorError,
@@ -16,6 +18,8 @@ from slicewise_core.estimators.base import (
     check_positive,
     check_training_data,
 )
+
+logger = logging.getLogger(__name__)
 
 
 def _device_of(booster: xgboost.Booster) -> str:
@@ -43,7 +47,7 @@ class BoostedTrees(Classifier):
         subsample: The share of rows that each tree sees.
         colsample_bytree: The share of features that each tree sees.
         max_bin: The number of values that each feature is reduced to. Fewer train faster.
-        device: Where to train. `auto` takes a GPU that works; `cuda` insists on one.
+        device: Where to train. `auto` takes the run's device; `cuda` insists on a GPU.
         params: Any other XGBoost parameters.
         random_state: Seeds the sampling.
     """
@@ -73,8 +77,6 @@ class BoostedTrees(Classifier):
     def fit(self, X: np.ndarray, y: np.ndarray) -> Self:
         check_choice("device", self.device, ("auto", "cpu", "cuda"))
         check_positive(n_estimators=self.n_estimators)
-        if self.device == "cuda" and not gpu_works():
-            raise EstimatorError("XGBoost finds no GPU that it can use; set device to auto or cpu.")
         X, y, self.classes_ = check_training_data(self, X, y)
         settings: dict[str, Any] = {
             "objective": "binary:logistic",
@@ -83,7 +85,7 @@ class BoostedTrees(Classifier):
             "subsample": self.subsample,
             "colsample_bytree": self.colsample_bytree,
             "max_bin": self.max_bin,
-            "device": "cuda" if self.device != "cpu" and gpu_works() else "cpu",
+            "device": self._training_device(),
             "seed": self.random_state or 0,
         }
         if len(self.classes_) > 2:
@@ -94,6 +96,17 @@ class BoostedTrees(Classifier):
         # Features arrive in host memory, and the next machine may have no GPU.
         self.booster_.set_param({"device": "cpu"})
         return self
+
+    def _training_device(self) -> str:
+        device = run_device()
+        if self.device == "cpu" or (self.device == "auto" and device.type != "cuda"):
+            return "cpu"
+        if gpu_works():
+            return f"cuda:{device.index or 0}"  # Plain `cuda` would always be the first GPU.
+        if self.device == "cuda":
+            raise EstimatorError("XGBoost finds no GPU that it can use; set device to auto or cpu.")
+        logger.warning("XGBoost cannot use the GPU, so it trains on the CPU: `slicewise doctor`.")
+        return "cpu"
 
     def predict_proba(self, X: np.ndarray) -> np.ndarray:
         X = check_new_data(self, X)

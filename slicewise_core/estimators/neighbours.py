@@ -1,5 +1,6 @@
 """The two nearest-neighbour classifiers of the Alzheimer survey that scikit-learn lacks."""
 
+import logging
 from typing import Literal, Self
 
 import numpy as np
@@ -13,6 +14,15 @@ from slicewise_core.estimators.base import (
     check_positive,
     check_training_data,
 )
+
+logger = logging.getLogger(__name__)
+
+
+def usable_neighbours(asked: int, most: int) -> int:
+    """Lower `n_neighbors` to what a small training set allows, and say so."""
+    if asked > most:
+        logger.warning("k-NN's n_neighbors is %d, not %d, as it has too few rows.", most, asked)
+    return min(asked, most)
 
 
 class RiemannianKNN(Classifier):
@@ -40,7 +50,7 @@ class RiemannianKNN(Classifier):
         self.shift_ = np.where(least > 0, 0, np.where(spread > 0, spread / 100, 1) - least)
         self.floor_ = (least + self.shift_) / 100
         self.knn_ = KNeighborsClassifier(
-            min(self.n_neighbors, len(y)), weights=self.weights, algorithm="brute"
+            usable_neighbours(self.n_neighbors, len(y)), weights=self.weights, algorithm="brute"
         ).fit(self._logarithms(X), y)
         return self
 
@@ -71,7 +81,7 @@ class FuzzyKNN(Classifier):
         if self.fuzziness <= 1:
             raise EstimatorError(f"fuzziness must be above 1, not {self.fuzziness}.")
         X, y, self.classes_ = check_training_data(self, X, y)
-        count = min(self.n_neighbors, len(y) - 1)
+        count = usable_neighbours(self.n_neighbors, len(y) - 1)
         self.index_ = NearestNeighbors(n_neighbors=count, algorithm="brute")
         neighbours = self.index_.fit(X.astype(np.float64)).kneighbors(return_distance=False)
         crisp = np.eye(len(self.classes_))[y]

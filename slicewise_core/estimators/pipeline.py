@@ -9,6 +9,8 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils.validation import has_fit_parameter
 
+from slicewise_core.estimators.neighbours import usable_neighbours
+
 # An estimator, or a list of steps that stands for a pipeline.
 Estimator = Any
 
@@ -54,8 +56,9 @@ def _fit_in_place(
     estimator: Estimator, X: np.ndarray, y: np.ndarray, groups: np.ndarray | None
 ) -> None:
     if isinstance(estimator, KNeighborsClassifier):
-        # On a tiny set, more neighbours than a class has rows would give all the same answer.
-        estimator.set_params(n_neighbors=min(estimator.n_neighbors, len(y) // len(np.unique(y))))
+        # More neighbours than a class has rows would give every slice the same answer.
+        most = len(y) // len(np.unique(y))
+        estimator.set_params(n_neighbors=usable_neighbours(estimator.n_neighbors, most))
     if isinstance(estimator, Pipeline):
         *transformers, last = [step for _, step in estimator.steps]
         for step in transformers:

@@ -8,6 +8,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.decomposition import PCA, FastICA
 from sklearn.utils.validation import validate_data
 
+from slicewise_core.estimators.accuracy import balanced_accuracy
 from slicewise_core.estimators.base import (
     NeedsLabels,
     check_new_data,
@@ -17,7 +18,6 @@ from slicewise_core.estimators.base import (
 )
 from slicewise_core.estimators.pipeline import Estimator, fit_estimator
 from slicewise_core.estimators.validation import (
-    balanced_accuracy,
     group_codes,
     grouped_splits,
     judge_or_default,

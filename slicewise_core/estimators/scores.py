@@ -1,8 +1,7 @@
 """Comparable class scores from any classifier."""
 
 import numpy as np
-from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
 
 from slicewise_core.estimators.pipeline import Estimator
 
@@ -30,16 +29,3 @@ def class_probabilities(classifier: Estimator, X: np.ndarray, n_classes: int) ->
     probabilities = np.zeros((len(X), n_classes))
     probabilities[:, classifier.classes_] = classifier.predict_proba(X)
     return probabilities
-
-
-def fit_sharpness(logits: np.ndarray, y: np.ndarray) -> float:
-    """Find the factor on `logits`, an inverse temperature, that gives the least log loss."""
-    seen = np.isfinite(logits[0])
-    targets = np.eye(len(seen))[y][:, seen]
-    # One made-up row of no class keeps the factor finite when no validation row is wrong.
-    targets = (targets * len(y) + 1 / seen.sum()) / (len(y) + 1)
-
-    def loss(log_factor: float) -> float:
-        return -np.sum(targets * log_softmax(np.exp(log_factor) * logits[:, seen], axis=1))
-
-    return float(np.exp(minimize_scalar(loss, bounds=(-12, 8), method="bounded").x))

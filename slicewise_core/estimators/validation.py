@@ -7,8 +7,10 @@ import numpy as np
 from sklearn.linear_model import RidgeClassifier
 from sklearn.preprocessing import StandardScaler
 
+from slicewise_core.estimators.accuracy import balanced_accuracy
 from slicewise_core.estimators.base import EstimatorError
 from slicewise_core.estimators.pipeline import Estimator, fit_estimator
+from slicewise_core.splitting.stratify import stratified_parts
 
 logger = logging.getLogger(__name__)
 
@@ -43,26 +45,13 @@ def grouped_splits(y: np.ndarray, groups: np.ndarray, n_folds: int, seed: int | 
             logger.warning("A class has one patient group, so inner validation splits that group.")
             groups[rows] = groups.max() + 1 + np.arange(len(rows))
 
-    # A group counts for its rarest class, and each class's groups are dealt out like cards.
-    rarity = class_sizes.argsort(kind="stable").argsort()[y]
-    _, groups = np.unique(groups, return_inverse=True)
-    stratum = np.full(groups.max() + 1, len(class_sizes))
-    np.minimum.at(stratum, groups, rarity)
-    order = np.lexsort((np.random.default_rng(seed).random(len(stratum)), stratum))
-    fold = (order.argsort() % n_folds)[groups]
+    fold = stratified_parts(y, groups, [1] * n_folds, np.random.default_rng(seed))
     fold[np.isin(groups, groups[class_sizes[y] == 1])] = -1
 
     names = np.unique(fold[fold >= 0])
     if not len(names):
         raise EstimatorError("No rows are left to validate on; give each class two or more.")
     return [(np.flatnonzero(fold != name), np.flatnonzero(fold == name)) for name in names]
-
-
-def balanced_accuracy(y: np.ndarray, predicted: np.ndarray) -> float:
-    """The mean recall of the classes in `y`, without scikit-learn's cost per call."""
-    sizes = np.bincount(y)
-    hits = np.bincount(y, weights=y == predicted)
-    return float(np.mean(hits[sizes > 0] / sizes[sizes > 0]))
 
 
 def judge_or_default(estimator: Estimator | None) -> Estimator:

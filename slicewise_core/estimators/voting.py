@@ -3,8 +3,10 @@
 from typing import Literal, Self
 
 import numpy as np
+import torch
 from scipy.special import softmax
 
+from slicewise_core.estimators.accuracy import balanced_accuracy
 from slicewise_core.estimators.base import (
     Classifier,
     EstimatorError,
@@ -15,8 +17,9 @@ from slicewise_core.estimators.base import (
 )
 from slicewise_core.estimators.pipeline import Estimator, fit_estimator
 from slicewise_core.estimators.resampling import Resampled
-from slicewise_core.estimators.scores import class_logits, fit_sharpness
-from slicewise_core.estimators.validation import balanced_accuracy, group_codes, grouped_splits
+from slicewise_core.estimators.scores import class_logits
+from slicewise_core.estimators.validation import group_codes, grouped_splits
+from slicewise_core.nn.temperature import fit_temperature
 
 _VALIDATION_FOLDS = 5  # One of them is held out.
 
@@ -70,7 +73,7 @@ class WeightedVote(Classifier):
             estimator = Resampled(member) if self.resample else member
             trial = fit_estimator(estimator, X[train], y[train], groups[train], seed)
             logits = class_logits(trial, X[held], n_classes)
-            self.sharpness_[name] = fit_sharpness(logits, y[held])
+            self.sharpness_[name] = 1 / fit_temperature(torch.tensor(logits), torch.tensor(y[held]))
             self.validation_scores_[name] = balanced_accuracy(y[held], logits.argmax(axis=1))
             self.estimators_[name] = fit_estimator(estimator, X, y, groups, seed)
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torchmetrics.functional.classification import multiclass_confusion_matrix
 
+from slicewise_core.estimators.accuracy import mean_recall
 from slicewise_core.evaluation.calibration import BINS, confidence_bins, expected_calibration_error
 from slicewise_core.evaluation.intervals import Estimate, Rate, bootstrap_estimates, estimate
 from slicewise_core.evaluation.outcomes import Outcomes
@@ -85,7 +86,7 @@ def count_scores(hits: np.ndarray, actual: np.ndarray, called: np.ndarray) -> di
     )
     return {
         "accuracy": hits.sum(axis=-1) / total[..., 0],
-        "balanced_accuracy": _mean_of_defined(recall),
+        "balanced_accuracy": mean_recall(hits, actual),
         "error_rate": (actual - hits).sum(axis=-1) / total[..., 0],
         "macro_f1": _mean_of_defined(f1),
         "per_class.precision": _ratio(hits, called),

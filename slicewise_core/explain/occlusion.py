@@ -12,6 +12,7 @@ from slicewise_core.data.slices import SliceSet
 from slicewise_core.devices import pixels_per_batch
 from slicewise_core.explain.log_odds import log_odds
 from slicewise_core.features.base import Extractor
+from slicewise_core.features.extraction import extract_batch
 from slicewise_core.ops.head import head_box, head_mask
 from slicewise_core.ops.pooling import grid_means
 
@@ -92,7 +93,7 @@ def _trials(
 
         # A patch that changes no pixel, as on a black background, need not be computed.
         patches = (down.float() @ differs[0, 0] @ across.float().T).flatten().nonzero().flatten()
-        ends = torch.cat([extractor(each, mask).float() for each in (values, cover)])
+        ends = torch.cat([extract_batch(extractor, each, mask) for each in (values, cover)])
         features = ends[shown.long()]
         step = max(budget // values.numel(), 1)
         for start in range(0, len(patches), step):
@@ -100,7 +101,7 @@ def _trials(
             inside = down[some // _STEPS, None, :, None] & across[some % _STEPS, None, None, :]
             images = values.where(inside == shown[some].view(-1, 1, 1, 1), cover)
             same_mask = None if mask is None else mask.repeat(len(some), 1, 1, 1)
-            features[some] = extractor(images, same_mask).float()
+            features[some] = extract_batch(extractor, images, same_mask)
         yield int(rows[0]), (torch.cat([ends, features]), grid_means(differs, CELLS))
 
 

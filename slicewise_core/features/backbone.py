@@ -25,10 +25,9 @@ class Backbone(Network):
         trainable: Fine-tune on the training part before freezing.
         crop: Stretch the head's bounding box over the input.
         mirror: Average the embeddings of a slice and of its left-right mirror image.
-        precision: Of inference; `auto` takes bfloat16 where the device has it.
+        precision: `auto` takes bfloat16 where the device has it.
     """
 
-    bytes_per_pixel = 256
     mean: Tensor
     deviation: Tensor
 

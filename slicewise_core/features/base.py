@@ -15,7 +15,8 @@ class Extractor(Configurable, nn.Module):
     A row must not depend on the other slices in its batch, because rows are cached singly.
 
     Attributes:
-        version: Raise it when the values change, so that cached ones are not used.
+        version: Raise it when the values change, so that cached ones are not used, and
+            checkpoints that learned from the old ones are refused.
         view: The form in which `forward` gets its slices.
         feature_names: One name per column.
         bytes_per_pixel: About the peak working memory; batches are sized by it.

@@ -1,10 +1,6 @@
-"""Running an extractor over a set of slices, once."""
+"""Running an extractor: on one batch, or over a set of slices with each row computed once."""
 
-import inspect
-import json
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,31 +12,44 @@ from slicewise_core.data.slices import SliceSet
 from slicewise_core.devices import pixels_per_batch
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
+from slicewise_core.features.identity import identity
+from slicewise_core.nn.modes import evaluating
+from slicewise_core.ops.precision import without_tf32
 from slicewise_core.progress import progress_bar
-from slicewise_core.specs import describe
 
 _ROWS_PER_CACHE_CALL = 512
 
 
-def identity(extractor: Extractor, device: torch.device) -> str:
-    """A digest of all that decides an extractor's values: settings, version, precision, weights."""
-    settings = [describe(extractor), extractor.version, str(extractor.dtype_on(device))]
-    settings.append(extractor.feature_names)
-    with suppress(OSError, TypeError):  # An edit counts even if the version was not raised.
-        settings.append(Path(inspect.getfile(type(extractor))).read_bytes().hex())
-    weights = [
-        value.cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
-        if isinstance(value, Tensor)
-        else repr(value)
-        for value in extractor.state_dict().values()
-    ]
-    return digest(json.dumps(settings, sort_keys=True, default=repr), *weights)
+def extract_batch(extractor: Extractor, pixels: Tensor, masks: Tensor | None = None) -> Tensor:
+    """Compute (B, F) float32 features. A batch that runs out of memory is done in halves.
+
+    Args:
+        extractor: In evaluation mode, on the pixels' device.
+        pixels: (B, 1, H, W) slices in the extractor's view.
+        masks: Boolean masks of that shape.
+    """
+    try:
+        with torch.inference_mode(), without_tf32():
+            return extractor(pixels, masks).float()
+    except torch.OutOfMemoryError as error:
+        if len(pixels) == 1:
+            raise SlicewiseError(
+                f"{type(extractor).__name__} runs out of memory on a single slice. Lower its size."
+            ) from error
+    # Outside the handler, whose traceback holds on to the failed batch's memory.
+    halves = zip(pixels.chunk(2), [None, None] if masks is None else masks.chunk(2), strict=True)
+    return torch.cat([extract_batch(extractor, *half) for half in halves])
 
 
 def extract(extractor: Extractor, slices: SliceSet, device: torch.device) -> Tensor:
-    """The (N, F) float32 features of `slices`, on the CPU.
+    """Return the (N, F) float32 features of some slices, on the CPU.
 
     Cached rows are not computed again, and the processes of a run share the rest.
+
+    Args:
+        extractor: It is moved to the device.
+        slices: The slices.
+        device: Where to compute.
     """
     rows = np.array_split(np.arange(len(slices)), distributed.world_size())[distributed.rank()]
     shards = distributed.gather(lambda: _extract(extractor, slices.subset(rows), device))
@@ -75,24 +84,21 @@ def _compute(
     """Yield row positions and their features, several batches at a time so a GPU seldom waits."""
     if not len(slices):
         return
-    was_training = extractor.training
-    extractor.to(device).eval()
     rows: list[np.ndarray] = []
     values: list[Tensor] = []
     left = len(slices)
     budget = pixels_per_batch(device, extractor.bytes_per_pixel)
-    with progress_bar("Extracting features", len(slices)) as advance:
+    bar = progress_bar("Extracting features", len(slices))
+    with evaluating(extractor.to(device)), bar as advance:
         for batch in slices.batches(extractor.view, budget):
             masks = None if batch.masks is None else send(batch.masks, device)
-            with torch.inference_mode():
-                values.append(extractor(send(batch.pixels, device), masks).float())
+            values.append(extract_batch(extractor, send(batch.pixels, device), masks))
             rows.append(batch.rows)
             left -= len(batch.rows)
             advance(len(batch.rows))
             if not left or sum(map(len, rows)) >= _ROWS_PER_CACHE_CALL:
                 yield np.concatenate(rows), torch.cat(values).cpu().numpy()
                 rows, values = [], []
-    extractor.train(was_training)
 
 
 def send(pixels: np.ndarray, device: torch.device) -> Tensor:

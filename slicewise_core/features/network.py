@@ -1,10 +1,11 @@
 """Extractors that are neural networks, and so can be trained."""
 
 from collections.abc import Sequence
-from typing import Literal
+from contextlib import ExitStack
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from slicewise_core.data.options import STANDARD_SIZE, View
@@ -15,9 +16,16 @@ from slicewise_core.ops.head import crop_to_head
 
 Precision = Literal["auto", "float32", "bfloat16"]
 
+_LIVE_OUTPUTS = 4
+_PREPROCESSING_BYTES = 32
+
 
 class Network(Extractor):
-    """A network's embeddings. A subclass defines `embed`, then calls `name_features`."""
+    """A network's embeddings. A subclass defines `embed`, then calls `name_features`.
+
+    Attributes:
+        training_bytes: About the memory that training takes for each slice of a batch.
+    """
 
     def __init__(self, size: int, crop: bool, mirror: bool, precision: Precision) -> None:
         super().__init__()
@@ -29,13 +37,26 @@ class Network(Extractor):
         raise NotImplementedError
 
     def name_features(self) -> None:
+        """Run one image through, to learn the embedding's width and the memory that it takes."""
         self.to(memory_format=torch.channels_last).eval()
-        try:
-            with torch.no_grad():
+        sizes = [0]
+
+        def note_size(_: nn.Module, __: Any, output: Any) -> None:
+            sizes.append(output.nbytes if isinstance(output, Tensor) else 0)
+
+        with ExitStack() as hooks, torch.no_grad():
+            for layer in self.modules():
+                if not any(layer.children()):
+                    hooks.enter_context(layer.register_forward_hook(note_size))
+            try:
                 width = self.embed(torch.zeros(1, 1, self.size, self.size)).shape[1]
-        except (RuntimeError, AssertionError) as error:
-            raise ValueError(f"The network does not take size {self.size}: {error}") from error
+            except (RuntimeError, AssertionError) as error:
+                raise ValueError(f"The network does not take size {self.size}: {error}") from error
         self.feature_names = [f"embedding_{index}" for index in range(width)]
+        # Inference holds a few layers' outputs at once, and training all of them.
+        pixels = max(self.size, STANDARD_SIZE) ** 2
+        self.bytes_per_pixel = max(_LIVE_OUTPUTS * max(sizes) // pixels, _PREPROCESSING_BYTES)
+        self.training_bytes = sum(sizes)
 
     def preprocess(self, slices: Tensor) -> Tensor:
         """Crop and resize uint8 slices to the network's input, still as uint8."""
@@ -52,9 +73,13 @@ class Network(Extractor):
         return torch.bfloat16 if halved else torch.float32
 
     def forward(self, slices: Tensor, masks: Tensor | None = None) -> Tensor:
-        images = self.preprocess(slices) / 255
-        halved = self.dtype_on(slices.device) == torch.bfloat16
-        with torch.autocast(slices.device.type, torch.bfloat16, enabled=halved):
+        return self.infer(self.preprocess(slices))
+
+    def infer(self, inputs: Tensor) -> Tensor:
+        """Map preprocessed uint8 slices to float32 embeddings, as in prediction."""
+        images = inputs / 255
+        halved = self.dtype_on(inputs.device) == torch.bfloat16
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=halved):
             embeddings = self.embed(images).float()
             if self.mirror:
                 embeddings = (embeddings + self.embed(images.flip(-1))) / 2
@@ -70,7 +95,7 @@ class SmallCNN(Network):
         dropout: The share of outputs dropped in training.
         crop: Stretch the head's bounding box over the input.
         mirror: Average the embeddings of a slice and of its left-right mirror image.
-        precision: Of inference; `auto` takes bfloat16 where the device has it.
+        precision: `auto` takes bfloat16 where the device has it.
     """
 
     trainable = True

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from slicewise_core.data.indexing import Listener
 from slicewise_core.data.options import STANDARD_SIZE, View
 from slicewise_core.devices import pixels_per_batch
 from slicewise_core.features.base import Extractor
-from slicewise_core.features.extraction import identity, send
+from slicewise_core.features.extraction import extract_batch, send
+from slicewise_core.features.identity import identity
+from slicewise_core.ops.precision import without_tf32
 
 
 class Prefetch:
@@ -36,11 +39,14 @@ class Prefetch:
         self._running = threading.Semaphore(1 if device.type == "cuda" else torch.get_num_threads())
 
     def __enter__(self) -> Listener | None:
-        self._threads = torch.get_num_threads()
+        self._restore = ExitStack()
+        self._restore.callback(torch.set_num_threads, torch.get_num_threads())
+        # The switch is the whole process's, so threads that each restored it would race.
+        self._restore.enter_context(without_tf32())
         return self._take if self.extractors else None
 
     def __exit__(self, error_type: Any, *_: Any) -> None:
-        torch.set_num_threads(self._threads)
+        self._restore.close()
         if self._waiting and not error_type:
             self._run(self._waiting)
 
@@ -57,8 +63,7 @@ class Prefetch:
     def _run(self, batch: dict[str, np.ndarray]) -> None:
         pixels = send(np.stack(list(batch.values()))[:, None], self.device)
         for prefix, extractor in self.extractors.items():
-            with torch.inference_mode():
-                values = extractor(pixels).float().cpu().numpy()
+            values = extract_batch(extractor, pixels).cpu().numpy()
             # What is wrong stays out of the cache, for `extract` to refuse by the file's name.
             fits = values.shape == (len(batch), len(extractor.feature_names))
             if fits and np.isfinite(values).all():

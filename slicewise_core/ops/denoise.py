@@ -6,8 +6,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from slicewise_core.ops.checks import as_float, check_batch, full_precision
+from slicewise_core.ops.checks import as_float, check_batch
 from slicewise_core.ops.median import median_filter
+from slicewise_core.ops.precision import full_precision
 from slicewise_core.ops.wavelet import dwt2
 
 DenoiserName = Literal["median", "ideal", "butterworth", "wavelet"]

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from slicewise_core.ops.checks import as_float, check_batch, full_precision
+from slicewise_core.ops.checks import as_float, check_batch
 from slicewise_core.ops.moments import histogram
+from slicewise_core.ops.precision import full_precision
 
 Offset = tuple[int, int]
 

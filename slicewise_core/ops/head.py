@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from slicewise_core.ops.checks import check_batch, full_precision
+from slicewise_core.ops.checks import check_batch
+from slicewise_core.ops.precision import full_precision
 
 BACKGROUND_LEVEL = 20
 

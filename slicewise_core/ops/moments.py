@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from slicewise_core.ops.checks import as_float, check_batch, full_precision
+from slicewise_core.ops.checks import as_float, check_batch
+from slicewise_core.ops.precision import full_precision
 
 MOMENTS = ("mean", "variance", "skewness", "kurtosis")
 SHAPE_MOMENTS = ("area", "row", "column", "mu20", "mu11", "mu02", "mu30", "mu21", "mu12", "mu03")

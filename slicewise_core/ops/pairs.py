@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from slicewise_core.ops.checks import check_batch, full_precision
+from slicewise_core.ops.checks import check_batch
 from slicewise_core.ops.glcm import FOUR_ANGLES, pixel_pairs
 from slicewise_core.ops.moments import histogram
+from slicewise_core.ops.precision import full_precision
 
 
 @full_precision

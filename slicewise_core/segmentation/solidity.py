@@ -5,12 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slicewise_core.errors import SlicewiseError
-from slicewise_core.ops.checks import check_batch, full_precision
+from slicewise_core.ops.checks import check_batch
 from slicewise_core.ops.components import label_components
 from slicewise_core.ops.head import head_box, head_mask
 from slicewise_core.ops.morphology import closing, dilate, erode, fill_holes, opening
 from slicewise_core.ops.outline import solidity
 from slicewise_core.ops.percentiles import masked_percentiles
+from slicewise_core.ops.precision import full_precision
 from slicewise_core.specs import Configurable
 
 # The head is stretched over a grid of this side, so that no setting depends on the resolution.

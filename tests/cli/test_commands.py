@@ -25,7 +25,14 @@ def read_metrics(folder):
 
 
 def test_the_run_folder_is_whole_and_agrees_with_itself(fesae_run, phantoms):
-    names = {"model.ckpt", "config.yaml", "split.csv", "predictions.csv", "subjects.csv"}
+    names = {
+        "model.ckpt",
+        "model.seen",
+        "config.yaml",
+        "split.csv",
+        "predictions.csv",
+        "subjects.csv",
+    }
     assert {path.name for path in fesae_run.iterdir()} == names | {"metrics.json", "report.html"}
     split = pd.read_csv(fesae_run / "split.csv").merge(pd.read_csv(phantoms))
     predictions, metrics = pd.read_csv(fesae_run / "predictions.csv"), read_metrics(fesae_run)
@@ -37,7 +44,7 @@ def test_the_run_folder_is_whole_and_agrees_with_itself(fesae_run, phantoms):
     assert metrics["balanced_accuracy"] == pytest.approx(oracle.balanced_accuracy_score(*pair))
     assert metrics["accuracy"] > 0.7
     checkpoint = torch.load(fesae_run / "model.ckpt", weights_only=True)
-    assert (checkpoint["format_version"], checkpoint["classes"]) == (1, list(CLASSES))
+    assert (checkpoint["format_version"], checkpoint["classes"]) == (2, list(CLASSES))
 
 
 def test_config_yaml_repeats_the_run(run, fesae_run, tmp_path):
@@ -242,7 +249,7 @@ def test_overrides_reach_into_steps(run, capsys):
         (["fit", "--config", "fesae", "--model.alpha", "2"], "alpha"),
         (["fit", "--config", "fesae", "--model.learning_rate", "-1"], "Learning rates"),
         (["fit", "--config", "fesae", "--seed_everything", "-1"], "seed_everything"),
-        (["fit", "--config", "fesae", "--ckpt_path", "old.ckpt"], "--init_from"),
+        (["fit", "--config", "fesae", "--ckpt_path", "old.ckpt"], "old.ckpt"),
         (["fit", "--config", "fesae", "--model.extractor.wavelet", "hair"], "hair"),
         (["fit", "--config", "fesae", "--model.extractor.colour_map", "jot"], "jot"),
         (["fit", "--config", "fesae", "--trainer.accelerator", "abacus"], "abacus"),

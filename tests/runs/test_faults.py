@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import slicewise
-from lightning_modules.callbacks import ResumePoint
+from lightning_modules.callbacks.resuming import ResumePoint
 from lightning_modules.recipe import Recipe
 from slicewise import SlicewiseError
 
@@ -55,7 +55,7 @@ def contents(folder):
         ("fit", "fesae", FESAE, 4),
         ("fit", "fesae", FESAE, 15),
         ("fit", "finetune", CNN, 3),
-        ("fit", "xg-ada-rf", CNN, 6),
+        ("fit", "xg-ada-rf", CNN, 5),
         ("crossval", "fesae", FESAE, 23),
     ],
 )
@@ -96,7 +96,7 @@ def test_resuming_with_other_settings_is_refused(phantoms, tmp_path, epochs):
 def test_a_killed_process_resumes(run, fesae_run, tmp_path):
     command = ["fit", "--config", fesae_run / "config.yaml", "--out", tmp_path]
     with subprocess.Popen([sys.executable, "-m", "slicewise", *command]) as process:
-        while process.poll() is None and not any(tmp_path.glob("in-progress/step-*.ckpt")):
+        while process.poll() is None and not any(tmp_path.glob("in-progress/latest.ckpt")):
             time.sleep(0.01)
         process.kill()
     assert not (tmp_path / "metrics.json").exists()
@@ -111,9 +111,9 @@ def test_a_run_is_replaced_only_on_request_and_never_by_its_own_test(fesae_run, 
     before = contents(folder)
     with pytest.raises(SlicewiseError, match="--overwrite"):
         slicewise.fit("fesae", phantoms, out=folder)
-    with pytest.raises(SlicewiseError, match="replace its input"):
+    with pytest.raises(SlicewiseError, match="another command's run"):
         slicewise.evaluate(folder / "model.ckpt", phantoms, out=folder, overwrite=True)
-    with pytest.raises(SlicewiseError, match="is the source"):
+    with pytest.raises(SlicewiseError, match="replace its input"):
         slicewise.predict(folder / "model.ckpt", phantoms, out=phantoms, overwrite=True)
     assert contents(folder) == before
     slicewise.fit("fesae", phantoms, out=folder, settings=FESAE, overwrite=True)
@@ -171,7 +171,7 @@ def test_damaged_and_foreign_checkpoints_are_refused_and_run_nothing(fesae_run, 
         ),
         (pickle.dumps(Touch(marker)), "damaged"),
         (content | {"seen": Touch(marker)}, "damaged"),
-        ({"state_dict": {}}, "not the model.ckpt"),
+        ({"state_dict": {}}, "not a Slicewise checkpoint"),
         (content | {"format_version": 99}, "Upgrade"),
         (content | {"state_dict": {}}, "do not fit"),
         (naming("logging.FileHandler"), "--trust logging.FileHandler"),

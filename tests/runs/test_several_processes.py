@@ -87,3 +87,59 @@ def test_torchrun_spreads_folds_and_gets_what_one_process_gets(odd, tmp_path):
     one, two = (pd.read_csv(tmp_path / name / "predictions.csv") for name in ("one", "two"))
     assert len(two) == 119
     pd.testing.assert_frame_equal(one, two, atol=1e-3)
+
+
+FAILING = """
+import os, time
+from sklearn.linear_model import LogisticRegression
+
+class Failing(LogisticRegression):
+    def fit(self, X, y):
+        if os.environ["LOCAL_RANK"] == os.environ["FAILING_RANK"]:
+            raise ValueError("this rank is broken")
+        time.sleep(3000)
+"""
+
+
+@pytest.mark.parametrize("rank", ["0", "1"])
+def test_one_ranks_error_ends_every_rank(rank, odd, tmp_path):
+    (tmp_path / "failing.py").write_text(FAILING)
+    command = [sys.executable, "-m", "slicewise", "crossval", "--config=glcm-stacking", *TWO]
+    command += ["--model.steps=[{class_path: failing.Failing}]", f"--data.source={odd}"]
+    # This returns only once no process holds the pipes.
+    result = subprocess.run(
+        command,
+        cwd=tmp_path,
+        env=os.environ | LOOPBACK | {"FAILING_RANK": rank},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode != 0 and "this rank is broken" in result.stderr
+
+
+PLAIN_DDP = """
+import sys
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+from datamodules import SliceDataModule
+from lightning_modules import FESAE
+from slicewise_core.features.fesae import FESAEFeatures
+
+trainer = Trainer(accelerator="cpu", devices=2, max_epochs=5, callbacks=[EarlyStopping("val_loss")])
+model, data = FESAE(FESAEFeatures(), (32, 16), batch_size=8), SliceDataModule(sys.argv[1])
+trainer.fit(model, data)
+trainer.save_checkpoint("model.ckpt")
+scores = trainer.test(model, data, verbose=False)[0]
+if trainer.is_global_zero:
+    open("accuracy", "w").write(str(scores["test_accuracy"]))
+"""
+
+
+def test_lightnings_default_ddp_trains_every_stage_and_counts_no_slice_twice(odd, tmp_path):
+    (tmp_path / "train.py").write_text(PLAIN_DDP)
+    command = [sys.executable, "train.py", odd]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | LOOPBACK, timeout=600, check=True)
+    metrics = slicewise.evaluate(tmp_path / "model.ckpt", odd, out=tmp_path / "one")
+    assert float((tmp_path / "accuracy").read_text()) == pytest.approx(metrics["accuracy"])
+    assert metrics["accuracy"] > 0.5

@@ -120,6 +120,11 @@ def test_fit_logs_its_config_curves_and_charts_but_no_names(tmp_path, scans, mon
         assert run.history[f"{stage}/{metric}"].dropna().tolist() == pytest.approx(values)
         assert run.axes[f"{stage}/*"] == "epoch"
     assert run.history["test/accuracy"].max() == metrics["accuracy"]
+    assert (
+        run.history["test_accuracy"].max() == metrics["accuracy"]
+        and run.axes["val_loss"] == "epoch"
+    )
+    assert run.info.host == "(withheld)"
     assert run.history["validation/log_loss"].max() == metrics["validation"]["log_loss"]
     counts = run.tables["confusion"].pivot(index="Actual", columns="Predicted")
     assert counts.to_numpy().tolist() == metrics["confusion"]

@@ -7,13 +7,14 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from lightning.pytorch import Trainer
 from sklearn.svm import SVC
 
 import slicewise
 from lightning_modules import FESAE, EstimatorHead, FineTune, Stack
 from slicewise.cli.main import main
 from slicewise.workflows import export as workflow
-from slicewise_core.data.options import ReadOptions, View
+from slicewise_core.data.options import View
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.features.backbone import Backbone
 from slicewise_core.features.base import Extractor
@@ -42,11 +43,21 @@ def fesae(phantoms, tmp_path_factory):
     return run
 
 
+def as_if_fitted(recipe):
+    recipe.set_classes(list(CLASSES))
+    for part in recipe.recipes():
+        part.temperature, part.fitted = 0.4, True
+    return recipe
+
+
+def save(recipe, path):
+    trainer = Trainer(logger=False, accelerator="cpu")
+    trainer.strategy.connect(recipe)
+    trainer.save_checkpoint(path, weights_only=True)
+
+
 def save_untrained(recipe, path):
-    for part in (recipe, *getattr(recipe, "recipes", ())):
-        part.set_classes(CLASSES)
-        part.temperature = 0.4
-    slicewise.Model(recipe, ReadOptions(), {}, torch.device("cpu")).save(path)
+    save(as_if_fitted(recipe), path)
     return path
 
 
@@ -154,9 +165,7 @@ class InNumPy(Extractor):
     ],
 )
 def test_a_refusal_names_its_cause(recipe, cause, tmp_path, monkeypatch):
-    recipe = recipe()
-    recipe.set_classes(CLASSES)
-    model = slicewise.Model(recipe, ReadOptions(), {}, torch.device("cpu"))
+    model = slicewise.Model(as_if_fitted(recipe()), torch.device("cpu"))
     monkeypatch.setattr(workflow, "load", lambda *args, **kwargs: model)
     with pytest.raises(slicewise.SlicewiseError, match=cause):
         slicewise.export("model.ckpt", out=tmp_path / "model.onnx")
@@ -174,7 +183,7 @@ def test_an_earlier_file_survives_a_refusal_or_a_failed_check(fesae, tmp_path, m
     # The graph of one model is checked against another, with a different temperature.
     model = slicewise.load(fesae / "model.ckpt", device="cpu")
     model.recipe.temperature *= 5
-    model.save(tmp_path / "other.ckpt")
+    save(model.recipe, tmp_path / "other.ckpt")
     monkeypatch.setattr(workflow, "to_onnx", lambda *args: (fesae / "model.onnx").read_bytes())
     with pytest.raises(slicewise.SlicewiseError, match="differ from torch's"):
         slicewise.export(tmp_path / "other.ckpt", out=target, overwrite=True)

@@ -10,6 +10,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from slicewise.runs.config import read_yaml, to_yaml
+from slicewise.runs.run_folder import FILES
+from slicewise.runs.targets import Inputs, check_targets
 from slicewise_core.data.cache import digest
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.files import write_text
@@ -27,13 +29,11 @@ class SweepFolder:
         # Locks are trusted on their own machine only: some cluster file systems keep them local.
         self._place = digest(socket.gethostname(), str(self.path.resolve()))[:12]
 
-    def check(self, source: str | None, overwrite: bool) -> None:
+    def check(self, inputs: Inputs, overwrite: bool) -> None:
         """Refuse, before any work, to lose anything."""
-        if self.path.exists() and not self.path.is_dir():
-            raise SlicewiseError(f"{self.path} is a file; --out takes a folder.")
+        winner = [f"best/{name}" for name in FILES["fit"]]
+        check_targets(self.path, [*_RESULTS, self._record.name, *winner], inputs, overwrite=True)
         present = [self.path / name for name in _RESULTS if (self.path / name).exists()]
-        if source and Path(source).expanduser().resolve() in map(Path.resolve, present):
-            raise SlicewiseError(f"This would replace its input {source}. Choose another --out.")
         if self._record.exists() and "sweep" in read_yaml(self._record):
             return
         if not overwrite and (taken := [*present, *self.path.glob(self._record.name)]):

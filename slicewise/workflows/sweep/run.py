@@ -9,10 +9,14 @@ from typing import Any
 
 import pandas as pd
 
-from slicewise.runs.config import Config, ConfigSource, to_yaml
+from slicewise.runs.config import Config, ConfigSource, config_files, to_yaml
 from slicewise.runs.job import Job
+from slicewise.runs.opening import announce
+from slicewise.runs.results import content_digest
+from slicewise.runs.run_folder import RunFolder
 from slicewise.runs.tracking import Tracker
-from slicewise.workflows.fit import content_digest, fit, read_metrics
+from slicewise.runs.trainers import INCIDENTAL
+from slicewise.workflows.fit import fit
 from slicewise.workflows.sweep.folder import SweepFolder
 from slicewise.workflows.sweep.plan import GOALS, Plan
 from slicewise.workflows.sweep.storage import Storage
@@ -23,14 +27,9 @@ from slicewise_core.data.cache import digest
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.files import write_csv, write_text
 from slicewise_core.report.sweep import write_sweep_report
+from slicewise_core.specs import UnknownSetting
 
 logger = logging.getLogger(__name__)
-
-# These may differ between the machines of one sweep, and when it resumes.
-_INCIDENTAL = (
-    *("accelerator", "devices", "num_nodes", "strategy", "default_root_dir"),
-    *("logger", "log_every_n_steps", "enable_progress_bar", "enable_model_summary", "profiler"),
-)
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def sweep(
     database = Storage(storage, folder.database)
     places = placements(plan.config["trainer"]) * workers
     job = Job(plan.config | {"trainer": plan.config["trainer"] | places[0]})
-    folder.check(job.data.source, overwrite)
+    folder.check([job.data.source, name, *config_files(plan.config)], overwrite)
     job.new_model()
     _check_keys(plan, places[0])
     if not len(job.data.split.val):
@@ -82,6 +81,8 @@ def sweep(
             "A sweep ranks its trials on the validation part, and there is none. "
             "Raise --data.val_fraction, or add patients."
         )
+    folder.check(job.data.slices.files_read(), overwrite)
+    announce(job.data.slices, job.device, len(places))
     record = job.record(job.new_model())
     identity = _identity(plan, record, job, database)
     budget = min(trials, plan.combinations) if plan.method == "grid" else trials
@@ -112,9 +113,10 @@ def _check_keys(plan: Plan, placement: Config) -> None:
     config = plan.config_with({key: each.example() for key, each in plan.parameters.items()})
     try:
         Job(config | {"trainer": config["trainer"] | placement}).new_model()
-    except Exception as error:
-        if "unexpected keyword argument" in str(error):
-            raise SlicewiseError(f"A parameter of the sweep names no setting. {error}") from error
+    except UnknownSetting as error:
+        raise SlicewiseError(f"A parameter of the sweep names no setting. {error}") from error
+    except Exception:
+        return
 
 
 def _identity(plan: Plan, record: Config, job: Job, storage: Storage) -> dict[str, str]:
@@ -122,10 +124,11 @@ def _identity(plan: Plan, record: Config, job: Job, storage: Storage) -> dict[st
     parts = {
         "search": [plan.method, plan.metric, {k: asdict(v) for k, v in plan.parameters.items()}],
         "model": record["model"],
+        "optimizer": [record.get("optimizer"), record.get("lr_scheduler")],
         "seed": job.seed,
-        "trainer": {key: item for key, item in record["trainer"].items() if key not in _INCIDENTAL},
+        "trainer": {key: item for key, item in record["trainer"].items() if key not in INCIDENTAL},
         "data section": record["data"] | {"source": None},
-        "content of the data": content_digest(job.data),
+        "content of the data": content_digest(job.data.slices),
         "split": job.data.parts().tolist(),
         "kind of storage": storage.is_local,
     }
@@ -140,7 +143,7 @@ def _extract_once(plan: Plan, job: Job) -> None:
     if not any("extractor" in key or key.startswith("data.") for key in plan.parameters):
         for extractor in job.new_model().frozen_extractors():
             extractor.load_initial_weights()
-            job.data.features(extractor)
+            job.data.features([extractor])
 
 
 def _finish(table: pd.DataFrame, runner: Trials, group: str) -> SweepResult:
@@ -160,7 +163,7 @@ def _finish(table: pd.DataFrame, runner: Trials, group: str) -> SweepResult:
     number, tested, run = int(best["trial"]), folder.tested(), folder.path / "best"
     notes = _notes(plan, len(set(tested) - {number}))
     if tested[-1:] == [number] and (run / "metrics.json").exists():
-        metrics = read_metrics(run)
+        metrics = RunFolder(run, "fit", overwrite=False).metrics()
     else:
         logger.info("Training the winner, trial %d.", number)
         metrics = fit(config, out=run, settings={"wandb.group": group}, overwrite=True, notes=notes)

@@ -109,12 +109,17 @@ class Study:
                     return
 
     def _run_next(self, worker: str, evaluate: Evaluate) -> None:
+        asked: list[optuna.Trial] = []
+
+        def objective(trial: optuna.Trial) -> float:
+            asked.append(trial)
+            return self._run(trial, worker, evaluate)
+
         try:
-            self._study.optimize(
-                lambda trial: self._run(trial, worker, evaluate), 1, catch=_Surplus
-            )
-        except (UpdateFinishedTrialError, ValueError) as error:
-            if isinstance(error, ValueError) and not str(error).startswith("Cannot tell"):
+            self._study.optimize(objective, 1, catch=_Surplus)
+        except (UpdateFinishedTrialError, ValueError):
+            # Optuna refuses the result of a trial that another worker has given up for dead.
+            if not (asked and self._study.trials[asked[0].number].state == TrialState.FAIL):
                 raise
             logger.warning("This worker fell silent for too long, so another redoes its trial.")
 
@@ -139,9 +144,9 @@ class Study:
             logger.error("%s failed: %s", title, reason)
             # The sampler learns from pruned trials, but would go back to failed ones for ever.
             raise optuna.TrialPruned from None
-        except (KeyboardInterrupt, SystemExit):  # Lightning turns Ctrl-C into an exit.
+        except (KeyboardInterrupt, SystemExit):
             self._enqueue(trial)
-            raise KeyboardInterrupt from None
+            raise
         finally:
             trial.set_user_attr("seconds", time.time() - started)
         trial.set_user_attr("scores", scores)

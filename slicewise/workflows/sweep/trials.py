@@ -1,10 +1,10 @@
 """One trial of a sweep: train on the training part, and score on the validation part."""
 
-import copy
 import gc
-import itertools
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,15 +14,14 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from datamodules import SliceDataModule
-from lightning_modules import Recipe
-from lightning_modules.recipe import Train
-from slicewise.runs.config import Config, to_yaml
+from lightning_modules import EstimatorHead, Recipe
+from lightning_modules.network import NetworkStage
+from slicewise.runs.config import SECTIONS, Config, to_yaml
 from slicewise.runs.job import Job
+from slicewise.runs.results import validation_scores
 from slicewise.runs.tracking import Tracker
-from slicewise.workflows.fit import validation_scores
 from slicewise.workflows.sweep.study import Search
 from slicewise_core.errors import SlicewiseError
-from slicewise_core.features.extraction import identity
 from slicewise_core.specs import construct, describe
 from slicewise_core.splitting.splits import Split
 
@@ -38,16 +37,15 @@ class Pruning(Callback):
     Tenths compare where epochs would not, since trials differ in their number of epochs.
     """
 
-    def __init__(self, trial: optuna.Trial, recipe: Recipe, metric: str) -> None:
-        self.trial, self.recipe, self.reported = trial, recipe, 0
+    def __init__(self, trial: optuna.Trial, metric: str) -> None:
+        self.trial, self.reported = trial, 0
         self.monitor = "val_loss" if metric == "log_loss" else "val_accuracy"
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        stage, epoch = pl_module.schedule[trainer.current_epoch]
-        value = trainer.callback_metrics.get(f"{stage}/{self.monitor}")
-        if pl_module is not self.recipe or stage != pl_module.schedule[-1][0] or value is None:
+    def on_train_epoch_end(self, trainer: Trainer, recipe: Any) -> None:
+        stage, value = recipe.stage, trainer.callback_metrics.get(self.monitor)
+        if stage is not [*recipe.plan.values()][-1] or value is None:
             return
-        step = _CHECKS * (epoch + 1) // pl_module.plan[stage]
+        step = _CHECKS * (trainer.current_epoch - recipe.progress.first_epoch + 1) // stage.epochs
         if self.reported < step < _CHECKS and value.isfinite():
             self.reported = step
             self.trial.report(float(value), step)
@@ -61,7 +59,7 @@ class Trials:
     def __init__(self, search: Search, data: SliceDataModule, placement: Config) -> None:
         self.search, self.plan, self.data, self.placement = search, search.plan, data, placement
         self._reread: tuple[Config, SliceDataModule] | None = None
-        self._networks: dict[int, tuple[str, dict[str, Any]]] = {}
+        self._networks: dict[str, tuple[str, Any]] = {}
         self._collected_at = time.monotonic()
 
     def job_for(self, settings: dict[str, Any]) -> Job:
@@ -80,17 +78,19 @@ class Trials:
         job = self.job_for(settings)
         job.trainers.settings["enable_progress_bar"] = False
         recipe = job.new_model()
-        pruning = Pruning(trial, recipe, self.plan.metric)
         config, name = job.record(recipe) | {"parameters": settings}, f"trial-{trial.number}"
-        group = job.tracking.group or self.search.study_name
-        with Tracker(job.tracking, config, self.search.folder.path, "trial", group, name) as run:
-            train = job.trainers.training(None, run.loggers, [pruning])
+        group, folder = job.tracking.group or self.search.study_name, self.search.folder.path
+        with Tracker(job.tracking, config, folder, "trial", group, name) as run:
+            pruning = Pruning(trial, self.plan.metric)
             try:
-                recipe.learn(job.data, self._thrifty(train, recipe, config))
+                with self._saving_work(recipe, config):
+                    job.trainers.fit(
+                        recipe, job.data, folder / name, loggers=run.loggers, callbacks=[pruning]
+                    )
             except optuna.TrialPruned:
                 run.log({"pruned": True})
             else:
-                scores = validation_scores(recipe, job.data)
+                scores = validation_scores(recipe)
                 if not all(map(math.isfinite, scores.values())):
                     raise SlicewiseError("Its validation scores are not finite.")
                 run.log_results({"validation": scores}, None, job.data.slices)
@@ -104,25 +104,33 @@ class Trials:
             torch.cuda.empty_cache()
             self._collected_at = time.monotonic()
 
-    def _thrifty(self, train: Train, recipe: Recipe, config: Config) -> Train:
-        """Leave out refits, and reuse a trained extractor while only the head's settings change."""
-        surroundings = [config[section] for section in ("seed_everything", "data", "trainer")]
-        numbers = itertools.count()
+    @contextmanager
+    def _saving_work(self, recipe: Recipe, config: Config) -> Iterator[None]:
+        """Leave out refits, and reuse a trained network while only other settings change."""
+        for each in recipe.recipes():
+            if isinstance(each, EstimatorHead):
+                each.refit = False
+        shared = [config.get(section) for section in SECTIONS if section not in ("model", "wandb")]
+        networks = {}
+        for stage in recipe.make_plan()[:-1]:
+            if isinstance(stage, NetworkStage):
+                key = to_yaml([shared, describe(stage.network), describe(stage.recipe.tuning)])
+                networks[stage.title] = key, stage
+                earlier_key, weights = self._networks.get(stage.title, (None, None))
+                if earlier_key == key:
+                    recipe.reused[stage.title] = weights
+        try:
+            yield
+        finally:  # A head that fails has still paid for its network.
+            trained = {title: each for title, each in networks.items() if _has_ended(recipe, title)}
+            self._networks |= {
+                title: (key, stage.snapshot()) for title, (key, stage) in trained.items()
+            }
 
-        def train_if_needed(module: Recipe, data: SliceDataModule) -> None:
-            if not len(data.split.val):
-                return
-            if module is recipe or not module.learns_from_pixels:
-                return train(module, data)
-            weights = [identity(each, data.device) for each in module.extractors]
-            number, key = next(numbers), to_yaml([surroundings, describe(module), weights])
-            if number in self._networks and self._networks[number][0] == key:
-                module.load_state_dict(self._networks[number][1])
-            else:
-                train(module, data)
-                self._networks[number] = key, copy.deepcopy(module.cpu().state_dict())
 
-        return train_if_needed
+def _has_ended(recipe: Recipe, title: str) -> bool:
+    titles = list(recipe.plan)
+    return bool(recipe.progress and title in titles[: titles.index(recipe.progress.stage)])
 
 
 def _carry_split(base: SliceDataModule, other: SliceDataModule) -> Split:

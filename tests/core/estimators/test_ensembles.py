@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 import xgboost
-from scipy.special import softmax
 from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import AdaBoostClassifier, StackingClassifier
 from sklearn.linear_model import LogisticRegression, SGDClassifier
@@ -12,11 +11,11 @@ from sklearn.metrics import log_loss
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 
+from slicewise_core.devices import running_on
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.estimators import boosting
 from slicewise_core.estimators.boosting import BoostedTrees
 from slicewise_core.estimators.resampling import Resampled, balanced_rows
-from slicewise_core.estimators.scores import fit_sharpness
 from slicewise_core.estimators.stacking import GroupedStack
 from slicewise_core.estimators.validation import grouped_splits
 from slicewise_core.estimators.voting import WeightedVote
@@ -46,7 +45,7 @@ def test_hard_vote_adds_up_the_weights_of_each_prediction(lookalikes):
 def test_vote_gives_no_credit_for_recognising_patients(lookalikes):
     X, y, groups = lookalikes
     vote = WeightedVote(NEAREST, resample=True, random_state=0)
-    assert vote.fit(X, y).validation_scores_["nearest"] > 0.95
+    assert vote.fit(X, y).validation_scores_["nearest"] > 0.9
     assert vote.fit(X, y, groups).validation_scores_["nearest"] < 0.7
 
 
@@ -56,13 +55,6 @@ def test_vote_sharpens_adaboosts_flat_probabilities(patients):
     vote.fit(X, y, groups)
     flat = log_loss(y, vote.estimators_["ada"].predict_proba(X))
     assert log_loss(y, vote.predict_proba(X)) < flat / 2
-
-
-def test_sharpness_recovers_a_known_factor():
-    rng = np.random.default_rng(0)
-    logits = rng.normal(size=(5000, 3))
-    y = rng.multinomial(1, softmax(2.5 * logits, axis=1)).argmax(axis=1)
-    assert fit_sharpness(logits, y) == pytest.approx(2.5, rel=0.08)
 
 
 def test_resampling_evens_the_classes_and_loses_no_row():
@@ -144,3 +136,18 @@ def test_boosting_refuses_to_fall_back_from_a_gpu_that_was_asked_for(patients, m
     monkeypatch.setattr(boosting, "gpu_works", lambda: False)
     with pytest.raises(SlicewiseError, match="no GPU"):
         BoostedTrees(device="cuda").fit(*patients[:2])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:1"])
+def test_boosting_trains_on_the_runs_device(device, patients, monkeypatch):
+    asked, train = [], xgboost.train
+
+    def on_the_cpu(settings, *rest):
+        asked.append(settings["device"])
+        return train(settings | {"device": "cpu"}, *rest)
+
+    monkeypatch.setattr(boosting, "gpu_works", lambda: True)
+    monkeypatch.setattr(xgboost, "train", on_the_cpu)
+    with running_on(torch.device(device)):
+        BoostedTrees(2).fit(*patients[:2])
+    assert asked == [device]

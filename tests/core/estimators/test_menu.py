@@ -34,17 +34,31 @@ def each_part(heading):
 
 @pytest.fixture(scope="module")
 def heads():
-    """One slice each of 4 classes × 6 patients."""
+    """One slice each of 4 classes × 24 patients."""
     rng = np.random.default_rng(0)
-    slices = [draw_subject(label, 1, 64, rng) for label in CLASSES for _ in range(6)]
-    return torch.tensor(np.stack(slices)), np.arange(24) // 6, np.arange(24)
+    slices = [draw_subject(label, 1, 64, rng) for label in CLASSES for _ in range(24)]
+    return torch.tensor(np.stack(slices)), np.arange(96) // 24, np.arange(96)
+
+
+def held_out_accuracy(steps, X, y, groups):
+    """Fit on half the patients, store the result, and score it on the others; and back."""
+    half, right = np.unique(groups, return_inverse=True)[1] % 2 == 0, 0
+    for train in (half, ~half):
+        fitted = fit_steps(steps, X[train], y[train], groups[train], seed=0)
+        logits = class_logits(fitted, X[~train], 4)
+        np.testing.assert_array_equal(class_logits(loads(dumps(fitted)), X[~train], 4), logits)
+        right += (logits.argmax(axis=1) == y[~train]).sum()
+    return right / len(y)
 
 
 def check_fit_and_storage(steps, X, y, groups):
-    fitted = fit_steps(steps, X, y, groups, seed=0)
-    logits = class_logits(fitted, X, 4)
-    assert (logits.argmax(axis=1) == y).mean() > 0.35  # Chance is 0.25.
-    np.testing.assert_array_equal(class_logits(loads(dumps(fitted)), X, 4), logits)
+    assert held_out_accuracy(steps, X, y, groups) > 0.4  # Chance is 0.25.
+
+
+def test_noise_does_not_pass(heads):
+    _, y, groups = heads
+    noise = np.random.default_rng(0).normal(size=(len(y), 50))
+    assert held_out_accuracy([RidgeClassifier()], noise, y, groups) < 0.4
 
 
 @each_part("Extractors")

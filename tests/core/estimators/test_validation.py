@@ -6,11 +6,13 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 
 from slicewise_core.errors import SlicewiseError
+from slicewise_core.estimators.accuracy import balanced_accuracy
 from slicewise_core.estimators.pipeline import fit_steps
-from slicewise_core.estimators.validation import balanced_accuracy, group_codes, grouped_splits
+from slicewise_core.estimators.validation import group_codes, grouped_splits
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -69,3 +71,9 @@ def test_groups_reach_nested_steps_and_the_given_steps_stay_unfitted(patients):
 def test_only_an_unset_seed_is_filled_in(patients, own, expected):
     fitted = fit_steps([RandomForestClassifier(2, random_state=own)], *patients, seed=7)
     assert fitted[0].random_state == expected
+
+
+@pytest.mark.parametrize(("asked", "used"), [(18, 18), (40, 18)])
+def test_too_many_neighbours_are_not_lowered_in_silence(patients, asked, used, caplog):
+    assert fit_steps([KNeighborsClassifier(asked)], *patients)[0].n_neighbors == used
+    assert (f"n_neighbors is {used}, not {asked}" in caplog.text) == (asked != used)

@@ -6,6 +6,8 @@ from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.extraction import extract
+from slicewise_core.features.identity import identity
+from slicewise_core.features.network import SmallCNN
 from slicewise_core.features.prefetch import Prefetch
 
 CPU = torch.device("cpu")
@@ -53,7 +55,7 @@ def test_a_damaged_cache_gives_the_same_features(slices):
     assert extract(Brightness(), slices, CPU).equal(expected)
 
 
-def test_a_head_start_extracts_while_files_are_decoded(phantoms, empty_cache):
+def test_prefetching_extracts_while_files_are_decoded(phantoms, empty_cache):
     extractor = Brightness()
     with Prefetch([extractor], CPU) as listener:
         slices = SliceSet.open(phantoms, listener=listener)
@@ -63,7 +65,7 @@ def test_a_head_start_extracts_while_files_are_decoded(phantoms, empty_cache):
     assert features[:, 0].tolist() == pytest.approx(slices.pixels(range(120)).mean((1, 2, 3)))
 
 
-def test_a_head_start_hides_no_fault(phantoms, empty_cache):
+def test_prefetching_hides_no_fault(phantoms, empty_cache):
     extractor = Brightness(offset=float("nan"))
     with Prefetch([extractor], CPU) as listener:
         slices = SliceSet.open(phantoms, listener=listener)
@@ -74,3 +76,54 @@ def test_a_head_start_hides_no_fault(phantoms, empty_cache):
 def test_nan_is_refused_by_file_name(slices):
     with pytest.raises(SlicewiseError, match=r"not finite for alzheimer/alzheimer-000_0\.png"):
         extract(Brightness(offset=float("nan")), slices, CPU)
+
+
+NOTEBOOK = """
+from slicewise_core.features.base import Extractor
+
+def helper(values):
+    return values * {helper}
+
+GAIN = {gain}
+
+class Cell(Extractor):
+    feature_names = ["value"]
+    offset = {offset}
+
+    def forward(self, slices, masks=None):
+        return helper(slices.float().mean((2, 3))) * GAIN * {inline} + self.offset
+"""
+
+
+@pytest.mark.parametrize("changed", ["helper", "gain", "offset", "inline"])
+def test_a_class_that_a_notebook_redefines_is_computed_anew(changed, slices):
+    def define(**numbers):
+        cell = {"__name__": "notebook"}
+        exec(
+            NOTEBOOK.format(**dict.fromkeys(("helper", "gain", "offset", "inline"), 1) | numbers),
+            cell,
+        )
+        return cell["Cell"]()
+
+    first = extract(define(), slices, CPU)
+    assert identity(define(), CPU) == identity(define(), CPU)
+    assert (extract(define(**{changed: 2}), slices, CPU) > first).all()
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved(slices):
+    class Hungry(Brightness):
+        bytes_per_pixel = 1
+
+        def forward(self, slices, masks=None):
+            if len(slices) > self.offset:
+                raise torch.OutOfMemoryError
+            return super().forward(slices)
+
+    assert extract(Hungry(7), slices, CPU).equal(extract(Brightness(7), slices, CPU))
+    with pytest.raises(SlicewiseError, match="single slice"):
+        extract(Hungry(0), slices, CPU)
+
+
+def test_a_larger_network_gets_smaller_batches():
+    narrow, wide = (SmallCNN(224, [width]).bytes_per_pixel for width in (16, 64))
+    assert wide == 4 * narrow

@@ -10,7 +10,7 @@ import torch
 import yaml
 
 import slicewise
-from lightning_modules import Recipe
+from lightning_modules.stages import Stage
 from slicewise.cli.main import main
 from slicewise.runs.trainers import Trainers
 from slicewise.workflows.sweep.trials import Pruning
@@ -47,15 +47,15 @@ def snapshot(folder):
 @pytest.fixture
 def lessons(monkeypatch):
     """For each model that is trained, its seed and the files in each part."""
-    seen, learn = [], Recipe.learn
+    seen, fit = [], Trainers.fit
 
-    def watched(self, data, train):
+    def watched(self, recipe, data, *rest, **options):
         files = data.slices.table["file"]
         parts = {name: set(files[getattr(data.split, name)]) for name in ("train", "val", "test")}
         seen.append(SimpleNamespace(seed=data.seed, read=data.read, **parts))
-        learn(self, data, train)
+        return fit(self, recipe, data, *rest, **options)
 
-    monkeypatch.setattr(Recipe, "learn", watched)
+    monkeypatch.setattr(Trainers, "fit", watched)
     return seen
 
 
@@ -136,20 +136,14 @@ def test_the_split_holds_whatever_the_seed_and_the_reader(tmp_path, lessons):
 
 
 def test_trials_share_a_trained_extractor_and_outlive_a_failure(tmp_path, phantoms, monkeypatch):
-    fitted, fit = [], Trainers._fit
-
-    def counted(self, model, *rest):
-        fitted.append(type(model).__name__)
-        fit(self, model, *rest)
-
-    monkeypatch.setattr(Trainers, "_fit", counted)
+    fitted = []
+    monkeypatch.setattr(Stage, "begin", lambda stage, _: fitted.append(stage.name))
     parameters = {"model.steps.LogisticRegression.C": {"values": ["=<b>$", 0.1, 10, 1000]}}
     search = write_sweep(tmp_path, parameters, [LINEAR], method="grid", metric="log_loss")
     result = slicewise.sweep(search, phantoms, out=tmp_path / "out")
     assert result.trials["state"].tolist() == ["complete"] * 3 + ["failed"]
     assert result.trials["log_loss"].dropna().is_monotonic_increasing
-    winners = ["FineTune", "EstimatorHead", "EstimatorHead"]
-    assert fitted == ["FineTune", *["EstimatorHead"] * 4, *winners]
+    assert fitted == ["network", *["fit"] * 4, "network", "fit"]
     assert result.trials["trial"][0] > 0  # So the winner's score came from the shared network.
     assert result.metrics["validation"]["log_loss"] == pytest.approx(result.trials["log_loss"][0])
     assert "'=<b>$" in (tmp_path / "out/trials.csv").read_text()
@@ -169,14 +163,16 @@ def test_hopeless_trials_are_pruned_in_the_last_stage(tmp_path, phantoms):
 
 
 def test_pruning_reports_each_tenth_of_the_last_stage_once():
-    study, plan = optuna.create_study(pruner=optuna.pruners.NopPruner()), {"first": 3, "last": 20}
-    schedule = [(stage, epoch) for stage, epochs in plan.items() for epoch in range(epochs)]
-    recipe = SimpleNamespace(plan=plan, schedule=schedule)
-    pruning = Pruning(study.ask(), recipe, "balanced_accuracy")
-    for number, (stage, epoch) in enumerate(schedule):
-        metrics = {f"{stage}/val_accuracy": torch.tensor(epoch + 1.0)}
-        trainer = SimpleNamespace(current_epoch=number, callback_metrics=metrics)
-        pruning.on_train_epoch_end(trainer, recipe)
+    study = optuna.create_study(pruner=optuna.pruners.NopPruner())
+    plan = {"first": Stage(None, "first", 3), "last": Stage(None, "last", 20)}
+    pruning = Pruning(study.ask(), "balanced_accuracy")
+    for first_epoch, stage in zip((0, 3), plan.values(), strict=True):
+        progress = SimpleNamespace(first_epoch=first_epoch)
+        recipe = SimpleNamespace(plan=plan, stage=stage, progress=progress)
+        for epoch in range(stage.epochs):
+            metrics = {"val_accuracy": torch.tensor(epoch + 1.0)}
+            trainer = SimpleNamespace(current_epoch=first_epoch + epoch, callback_metrics=metrics)
+            pruning.on_train_epoch_end(trainer, recipe)
     assert study.trials[0].intermediate_values == {tenth: 2 * tenth for tenth in range(1, 10)}
 
 

@@ -54,7 +54,7 @@ def ended_worker(search):
 def test_an_interrupted_sweep_tries_what_an_unbroken_one_does(tmp_path):
     def interrupt(trial, settings):
         if trial.number == 2:
-            raise SystemExit(1)
+            raise KeyboardInterrupt
         return formula(trial, settings)
 
     search = new_search(tmp_path / "odd {name}?%20", 12)

@@ -26,7 +26,7 @@ def learn(recipe, source, settings, callbacks=(), tamper=None):
     model = job.new_model()
     if tamper:
         tamper(job.data, model)
-    model.learn(job.data, job.trainers.training(None, callbacks=callbacks))
+    job.trainers.fit(model, job.data, source.parent, callbacks=callbacks)
     return model, job.data
 
 
@@ -40,7 +40,7 @@ class Changes(Callback):
         self.before = copy.deepcopy(dict(model.named_parameters()))
 
     def on_train_epoch_end(self, trainer, model):
-        self.by_stage.setdefault(model.stage, set()).update(
+        self.by_stage.setdefault(model.stage.name, set()).update(
             name.rpartition(".")[0].removeprefix("autoencoders.")
             for name, value in model.named_parameters()
             if not value.equal(self.before[name])
@@ -73,8 +73,8 @@ def test_a_limit_that_cuts_a_stage_out_is_an_error(phantoms):
 
 
 def test_early_stopping_on_an_unknown_metric_names_the_real_ones(phantoms):
-    with pytest.raises(SlicewiseError, match="finetune/val_loss"):
-        learn("fesae", phantoms, SMALL, [EarlyStopping("val_loss")])
+    with pytest.raises(SlicewiseError, match="Monitor val_loss"):
+        learn("fesae", phantoms, SMALL, [EarlyStopping("val_los")])
 
 
 def test_dynamic_alpha_is_chosen_per_layer_and_a_fixed_one_stays(phantoms):
@@ -89,7 +89,7 @@ def test_rejected_features_play_no_part(phantoms):
         "estimator": {"class_path": "sklearn.linear_model.RidgeClassifier"}, "max_features": 20
     }}  # fmt: skip
     model, data = learn("fesae", phantoms, SMALL | {"model.selector": selector})
-    features = model.features_of(data)
+    features = data.features(model.extractors)
     assert model.selected.sum() == 20
     assert model.scores(features * model.selected).equal(model.scores(features))
 
@@ -108,8 +108,8 @@ def test_the_test_part_cannot_change_the_model(recipe, settings, phantoms):
 
     clean, data = learn(recipe, phantoms, settings)
     spoiled, _ = learn(recipe, phantoms, settings, tamper=spoil_test_part)
-    features = clean.features_of(data)
-    assert spoiled.features_of(data).allclose(features, atol=1e-4)
+    features = data.features(clean.extractors)
+    assert data.features(spoiled.extractors).allclose(features, atol=1e-4)
     assert spoiled.probabilities(features).allclose(clean.probabilities(features), atol=1e-3)
 
 
@@ -123,9 +123,7 @@ def test_fine_tuning_stops_early_and_returns_to_its_best_epoch(phantoms):
     model, data = learn("finetune", phantoms, settings, tamper=spoil_validation)
     losses = [value for *_, metric, value in model.history if metric == "val_loss"]
     assert len(losses) == np.argmin(losses) + 3 < 30
-    final = torch.nn.functional.cross_entropy(
-        model.held_out_scores.cpu(), data.labels[data.split.val]
-    )
+    final = torch.nn.functional.cross_entropy(model.held_out["scores"], data.labels[data.split.val])
     assert final.item() == pytest.approx(min(losses), abs=1e-3)
 
 
@@ -142,7 +140,7 @@ def test_a_stack_leans_on_its_better_member(phantoms):
     }
     config = {"model": {"class_path": "lightning_modules.Stack", "init_args": {"members": members}}}
     model, data = learn(config, phantoms, {})
-    features = model.features_of(data)
+    features = data.features(model.extractors)
     assert model.weights[0] > model.weights[1]
     alone = model.member_probabilities(features)["good"]
     assert model.probabilities(features).argmax(1).equal(alone.argmax(1))

@@ -1,0 +1,166 @@
+"""The parts of a data set as a recipe gets them, from our datamodule or from a user's loader."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slicewise_core import distributed
+from slicewise_core.data.cache import digest
+from slicewise_core.data.options import ReadOptions, View
+from slicewise_core.data.slices import SliceSet
+from slicewise_core.errors import SlicewiseError
+from slicewise_core.features.base import Extractor
+from slicewise_core.features.extraction import extract_batch
+from slicewise_core.features.store import FeatureStore
+from slicewise_core.nn.modes import evaluating
+
+
+class Examples(NamedTuple):
+    """(N, F) features, (N,) class numbers, and (N,) numbers of what a split must keep whole."""
+
+    features: Tensor
+    labels: Tensor
+    groups: Tensor
+
+
+class Part(ABC):
+    """Some labelled slices, such as the training part.
+
+    Attributes:
+        labels: (N,) class numbers.
+        digest: Equal for parts with the same slices; "" where that is not known.
+    """
+
+    labels: Tensor
+    digest: str = ""
+
+    @abstractmethod
+    def examples(self, extractors: Sequence[Extractor], most: int | None = None) -> Examples:
+        """Return the extractors' features side by side, on the CPU, for about `most` slices."""
+
+    def _stride(self, most: int | None) -> int:
+        return max(-(-len(self.labels) // most), 1) if most else 1
+
+
+@dataclass(eq=False)
+class SlicePart(Part):
+    """Some rows of a source, with their labels and groups."""
+
+    store: FeatureStore
+    rows: np.ndarray
+    labels: Tensor
+    groups: Tensor
+    device: torch.device
+
+    @cached_property
+    def digest(self) -> str:  # type: ignore[override]
+        return digest(*self.store.slices.table["key"].iloc[self.rows])
+
+    def examples(self, extractors: Sequence[Extractor], most: int | None = None) -> Examples:
+        step = self._stride(most)
+        blocks = [self.store.features(each, self.rows[::step], self.device) for each in extractors]
+        return Examples(torch.cat(blocks, 1), self.labels[::step], self.groups[::step])
+
+    def pixels(self, view: View, preprocess: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return every slice after `preprocess`, which runs once, on the device."""
+        pixels = torch.empty(0)
+        for batch in self.store.slices.subset(self.rows).batches(view):
+            done = preprocess(torch.from_numpy(batch.pixels).to(self.device)).cpu()
+            if not len(pixels):
+                pixels = done.new_empty(len(self.rows), *done.shape[1:])
+            pixels[batch.rows] = done
+        return pixels
+
+
+class LoaderPart(Part):
+    """The batches of a user's own DataLoader: images, then class numbers.
+
+    Args:
+        loader: The loader. Each slice counts as a patient of its own.
+        device: Where features are computed.
+    """
+
+    def __init__(self, loader: Iterable[Any], device: torch.device) -> None:
+        self.loader, self.device = loader, device
+        with torch.random.fork_rng(devices=[]):
+            mine = [_checked_labels(batch) for batch in loader]
+        self.labels = _from_every_process(mine)
+
+    def examples(self, extractors: Sequence[Extractor], most: int | None = None) -> Examples:
+        features, labels, step = [], [], self._stride(most)
+        with torch.random.fork_rng(devices=[]):
+            for number, (images, classes, *_) in enumerate(self.loader):
+                if number % step == 0:
+                    features.append(image_features(extractors, images.to(self.device)).cpu())
+                    labels.append(classes)
+        table = _from_every_process(features)
+        return Examples(table, _from_every_process(labels).long(), torch.arange(len(table)))
+
+
+def image_features(extractors: Sequence[Extractor], images: Tensor) -> Tensor:
+    """Return the extractors' features of a batch of a user's images, side by side."""
+    blocks = []
+    for extractor in extractors:
+        with evaluating(extractor.to(images.device)):
+            blocks.append(extract_batch(extractor, in_view(images, extractor.view)))
+    return torch.cat(blocks, 1)
+
+
+def in_view(images: Tensor, view: View) -> Tensor:
+    """Treat a user's (B, 1 or 3, H, W) images as files are treated, so that both predict alike.
+
+    That includes the intensity rule, so any range of values will do.
+    """
+    if images.ndim != 4 or images.shape[1] not in (1, 3):
+        raise SlicewiseError(f"Images must be (B, 1 or 3, H, W), not {tuple(images.shape)}.")
+    values = images.detach().cpu().movedim(1, -1)
+    arrays = (values.float() if values.is_floating_point() else values).numpy()
+    batches = SliceSet.from_arrays(list(arrays)).batches(view)
+    return torch.from_numpy(np.concatenate([each.pixels for each in batches])).to(images.device)
+
+
+def _checked_labels(batch: Any) -> Tensor:
+    is_pair = isinstance(batch, Sequence) and len(batch) > 1
+    if not (is_pair and all(isinstance(each, Tensor) for each in batch[:2])):
+        raise SlicewiseError("Each batch of a DataLoader must be a pair: images, class numbers.")
+    labels = batch[1]
+    if labels.ndim != 1 or labels.is_floating_point() or (labels < 0).any():
+        raise SlicewiseError("A DataLoader's labels must be (B,) class numbers, counted from 0.")
+    return labels.long()
+
+
+def _from_every_process(batches: list[Tensor]) -> Tensor:
+    return torch.cat([batch for each in distributed.gather(lambda: batches) for batch in each])
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """All that a recipe may learn from. The test part is not in it.
+
+    Attributes:
+        classes: The name of each class number.
+        train: The training part.
+        val: The validation part, if there is one.
+        seed: Seeds the recipe's weights, shuffling and noise.
+        may_train_on_val: False where the source itself set the validation part aside.
+        read: How files became slices.
+    """
+
+    classes: list[str]
+    train: Part
+    val: Part | None
+    seed: int
+    may_train_on_val: bool = False
+    read: ReadOptions = field(default_factory=ReadOptions)
+
+    @property
+    def digest(self) -> str:
+        """Equal for the same slices and labels in the same parts."""
+        parts = filter(None, (self.train, self.val))
+        return digest(*(part.digest and part.digest + str(part.labels.tolist()) for part in parts))

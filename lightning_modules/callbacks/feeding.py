@@ -1,0 +1,97 @@
+"""The one link between a recipe and its data, so that neither has to know the other."""
+
+import logging
+from collections.abc import Sized
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from datamodules import SliceDataModule
+from datamodules.loaders import BatchPlan
+from datamodules.parts import LoaderPart, SlicePart, TrainingData
+from lightning_modules.saving import CheckpointFiles
+from lightning_modules.stages import Stage
+from slicewise_core.data.options import ReadOptions
+from slicewise_core.errors import SlicewiseError
+
+logger = logging.getLogger(__name__)
+
+_ROWS_PER_STEP = 256
+
+
+class Feeding(Callback):
+    """Outside a fit, has a `SliceDataModule` give the features that a recipe predicts from."""
+
+    def setup(self, trainer: Trainer, recipe: Any, stage: str) -> None:
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = CheckpointFiles()
+        self._feed_features(trainer, recipe)
+
+    def on_load_checkpoint(self, trainer: Trainer, recipe: Any, checkpoint: Any) -> None:
+        self._feed_features(trainer, recipe)
+
+    def teardown(self, trainer: Trainer, recipe: Any, stage: str) -> None:
+        if datamodule := _ours(trainer):
+            datamodule.plan_batches(BatchPlan())
+
+    def _feed_features(self, trainer: Trainer, recipe: Any) -> None:
+        recipe.trained_on_val = False
+        if trainer.state.fn == "fit" or not (datamodule := _ours(trainer)):
+            return
+        if datamodule.read == ReadOptions() != recipe.read:
+            logger.info("Reading the scans as in training: %s.", recipe.read)
+            datamodule.read_as(recipe.read)
+
+        def features(part: SlicePart) -> torch.Tensor:
+            return part.examples(recipe.extractors).features
+
+        datamodule.plan_batches(BatchPlan(features, _ROWS_PER_STEP, recipe.classes))
+        if trainer.state.fn == "validate" and recipe.refitted and recipe.held_out:
+            val = datamodule.training_data().val
+            recipe.trained_on_val = bool(val and val.digest == recipe.held_out["digest"])
+
+
+def feed_stage(trainer: Trainer, stage: Stage, first_epoch: int) -> None:
+    """Have a `SliceDataModule` give a stage's inputs, in batches of the stage's size."""
+    if datamodule := _ours(trainer):
+        inputs = torch.no_grad()(stage.inputs_of_part)
+        datamodule.plan_batches(BatchPlan(inputs, stage.batch_size, first_epoch=first_epoch))
+
+
+def training_data(trainer: Trainer, named: list[str]) -> TrainingData:
+    """Find what a fit was given to learn from.
+
+    Args:
+        trainer: It has a `SliceDataModule`, or the user's own loaders.
+        named: Names for those loaders' class numbers, if their dataset has no `classes`.
+    """
+    if datamodule := _ours(trainer):
+        return datamodule.training_data()
+    trainer.fit_loop.setup_data()
+    trainer.validating = True
+    if trainer.enable_validation:
+        trainer.fit_loop.epoch_loop.val_loop.setup_data()
+    trainer.training = True
+    loader, val_loader = trainer.train_dataloader, trainer.val_dataloaders
+    if not isinstance(loader, Sized):
+        raise SlicewiseError("Give `fit` a SliceDataModule, or a DataLoader that has a length.")
+    device = trainer.strategy.root_device
+    train = LoaderPart(loader, device)  # type: ignore[arg-type]
+    val = LoaderPart(val_loader, device) if val_loader else None
+
+    count = max(int(part.labels.max()) for part in (train, val) if part) + 1
+    dataset = getattr(loader, "dataset", None)
+    names = getattr(getattr(dataset, "dataset", dataset), "classes", None) or named
+    classes = list(map(str, names or range(count)))
+    if len(classes) < max(count, 2):
+        raise SlicewiseError(
+            f"The labels run from 0 to {count - 1}, and the classes are {classes}. Training needs "
+            "two or more, and a name for each."
+        )
+    return TrainingData(classes, train, val, seed=torch.initial_seed() % 2**32)
+
+
+def _ours(trainer: Any) -> SliceDataModule | None:
+    return trainer.datamodule if isinstance(trainer.datamodule, SliceDataModule) else None

@@ -1,0 +1,26 @@
+"""What the commands that use a checkpoint start from."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from slicewise.runs.config import Config, load_config
+from slicewise.runs.job import Job
+from slicewise.runs.model import Model, load
+from slicewise_core.specs import describe
+
+
+def open_checkpoint(
+    checkpoint: str | Path, config: Config, trust: Sequence[str]
+) -> tuple[Model, Job]:
+    """Return the model, and a job that reads files as the model does unless told otherwise.
+
+    Args:
+        checkpoint: The model's file.
+        config: The user's settings.
+        trust: Class paths of the user's own that the checkpoint may use.
+    """
+    model = load(checkpoint, device="cpu", trust=trust)
+    model.recipe.check_fitted()
+    job = Job(load_config([{"data": {"read": describe(model.read)}}, config]))
+    model.device = job.device
+    return model, job
