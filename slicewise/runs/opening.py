@@ -12,4 +12,5 @@ logger = logging.getLogger(__name__)
 
 def announce(slices: SliceSet, device: torch.device, processes: int = 1) -> None:
     """Log what was understood of the scans, and the device."""
-    logger.info("%s", describe_device(device, processes))
+    for line in (*slices.summary(), describe_device(device, processes)):
+        logger.info("%s", line)

@@ -61,49 +61,13 @@ def all_scores(
     losses = _loss_scores(outcomes, seed)
     overall = {name: estimate(rates) for name, rates in overall_rates(outcomes, by_class).items()}
     confusion = confusion_matrix(outcomes)
-    counted = count_scores(confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0))
-    balanced = float(counted["balanced_accuracy"])
+    balanced = float(mean_recall(confusion.diagonal(), confusion.sum(axis=1)))
     overall["balanced_accuracy"] = overall["balanced_accuracy"]._replace(value=balanced)
     per_class = [
         {name: estimate([rate]) for name, rate in rates.items()} | {"log_loss": losses.pop(str(k))}
         for k, rates in enumerate(by_class)
     ]
     return overall | losses, per_class
-
-
-def count_scores(hits: np.ndarray, actual: np.ndarray, called: np.ndarray) -> dict[str, np.ndarray]:
-    """Scores from (..., K) counts of right answers, true labels and predictions per class.
-
-    These ratios are taken here because torchmetrics takes them in float32, where 90% falls short
-    of 0.9, and turns an undefined one into 0.
-    """
-    total = actual.sum(axis=-1, keepdims=True)
-    rejections = total - actual - called + hits
-    recall = _ratio(hits, actual)
-    f1, f_beta = (
-        np.where(actual > 0, _ratio((1 + beta**2) * hits, beta**2 * actual + called), np.nan)
-        for beta in (1, BETA)
-    )
-    return {
-        "accuracy": hits.sum(axis=-1) / total[..., 0],
-        "balanced_accuracy": mean_recall(hits, actual),
-        "error_rate": (actual - hits).sum(axis=-1) / total[..., 0],
-        "macro_f1": _mean_of_defined(f1),
-        "per_class.precision": _ratio(hits, called),
-        "per_class.recall": recall,
-        "per_class.specificity": _ratio(rejections, total - actual),
-        "per_class.f1": f1,
-        "per_class.f_beta": f_beta,
-        "per_class.accuracy": (hits + rejections) / total,
-    }
-
-
-def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
-    return numerator / np.where(denominator > 0, denominator, np.nan)
-
-
-def _mean_of_defined(values: np.ndarray) -> np.ndarray:
-    return _ratio(np.nansum(values, axis=-1), np.isfinite(values).sum(axis=-1))
 
 
 def _loss_scores(outcomes: Outcomes, seed: int) -> dict[str, Estimate]:

@@ -56,7 +56,7 @@ def read_run(file):
         info=run,
         config=as_dict(run.config.update),
         history=pd.DataFrame([as_dict(each.item) for each in of_kind("history")]),
-        axes={each.glob_name: each.step_metric for each in of_kind("metric")},
+        axes={each.glob_name or each.name: each.step_metric for each in of_kind("metric")},
         artifacts=[each.type for each in of_kind("artifact")],
         exit_code=of_kind("exit")[0].exit_code,
         tables=tables,
