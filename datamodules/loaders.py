@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from datamodules.parts import SlicePart
+from datamodules.spill import DiskRows
 from slicewise_core import distributed
 from slicewise_core.data.options import View
 
@@ -25,7 +26,7 @@ class BatchPlan:
         first_epoch: The Trainer's epoch from which shuffling counts.
     """
 
-    inputs: Callable[[SlicePart], Tensor] | None = None
+    inputs: Callable[[SlicePart], Tensor | DiskRows] | None = None
     batch_size: int | None = 32
     classes: Sequence[str] = ()
     first_epoch: int = 0
@@ -41,7 +42,7 @@ class ReadyBatch(NamedTuple):
 class _Batches(Dataset):
     """Gives a whole batch for a tensor of rows, which is far faster than row by row."""
 
-    def __init__(self, inputs: Tensor, labels: Tensor, is_ready: bool) -> None:
+    def __init__(self, inputs: Tensor | DiskRows, labels: Tensor, is_ready: bool) -> None:
         self.inputs, self.labels, self.is_ready = inputs, labels.to(inputs.device), is_ready
 
     def __len__(self) -> int:

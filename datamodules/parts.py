@@ -10,15 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from datamodules.spill import DiskRows
 from slicewise_core import distributed
-from slicewise_core.data.cache import digest
+from slicewise_core.data.cache import Cache, digest
 from slicewise_core.data.options import ReadOptions, View
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.extraction import extract_batch
+from slicewise_core.features.sequences import PerSequence
 from slicewise_core.features.store import FeatureStore
 from slicewise_core.nn.modes import evaluating
+
+_ROWS_PER_STEP = 8192
+_MOST_BYTES = 2**30  # Larger inputs stay off the device, and larger pixels out of memory.
 
 
 class Examples(NamedTuple):
@@ -44,6 +49,10 @@ class Part(ABC):
     def examples(self, extractors: Sequence[Extractor], most: int | None = None) -> Examples:
         """Return the extractors' features side by side, on the CPU, for about `most` slices."""
 
+    def learn_usual(self, extractor: PerSequence) -> None:
+        """Set what stands in for a missing sequence to its mean over this part."""
+        raise NotImplementedError
+
     def _stride(self, most: int | None) -> int:
         return max(-(-len(self.labels) // most), 1) if most else 1
 
@@ -65,15 +74,42 @@ class SlicePart(Part):
     def examples(self, extractors: Sequence[Extractor], most: int | None = None) -> Examples:
         step = self._stride(most)
         blocks = [self.store.features(each, self.rows[::step], self.device) for each in extractors]
-        return Examples(torch.cat(blocks, 1), self.labels[::step], self.groups[::step])
+        features = torch.cat(blocks, 1) if len(blocks) > 1 else blocks[0]
+        return Examples(features, self.labels[::step], self.groups[::step])
 
-    def pixels(self, view: View, preprocess: Callable[[Tensor], Tensor]) -> Tensor:
+    def encoded(
+        self, extractors: Sequence[Extractor], encode: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Return `encode` of every slice's features, made in steps to save memory.
+
+        The result stays on the device unless it is large.
+        """
+        codes = torch.empty(0)
+        for start in range(0, len(self.rows), _ROWS_PER_STEP):
+            rows = self.rows[start : start + _ROWS_PER_STEP]
+            blocks = [self.store.features(each, rows, self.device) for each in extractors]
+            code = encode(torch.cat(blocks, 1).to(self.device))
+            if not start:
+                is_small = code[0].nbytes * len(self.rows) < _MOST_BYTES
+                place = self.device if is_small else "cpu"
+                codes = code.new_empty(len(self.rows), code.shape[1], device=place)
+            codes[start : start + len(rows)] = code
+        return codes
+
+    def learn_usual(self, extractor: PerSequence) -> None:
+        self.store.learn_usual(extractor, self.rows, self.device)
+
+    def pixels(self, view: View, preprocess: Callable[[Tensor], Tensor]) -> Tensor | DiskRows:
         """Return every slice after `preprocess`, which runs once, on the device."""
-        pixels = torch.empty(0)
+        pixels: Any = None
         for batch in self.store.slices.subset(self.rows).batches(view):
             done = preprocess(torch.from_numpy(batch.pixels).to(self.device)).cpu()
-            if not len(pixels):
-                pixels = done.new_empty(len(self.rows), *done.shape[1:])
+            if pixels is None:
+                shape, is_small = (
+                    (len(self.rows), *done.shape[1:]),
+                    done[0].nbytes * len(self.rows) < _MOST_BYTES,
+                )
+                pixels = done.new_empty(shape) if is_small else DiskRows(shape, Cache().folder)
             pixels[batch.rows] = done
         return pixels
 
@@ -150,6 +186,7 @@ class TrainingData:
         seed: Seeds the recipe's weights, shuffling and noise.
         may_train_on_val: False where the source itself set the validation part aside.
         read: How files became slices.
+        sequences: The name of each channel; none if they are not known.
     """
 
     classes: list[str]
@@ -158,6 +195,7 @@ class TrainingData:
     seed: int
     may_train_on_val: bool = False
     read: ReadOptions = field(default_factory=ReadOptions)
+    sequences: Sequence[str] = ()
 
     @property
     def digest(self) -> str:

@@ -32,8 +32,8 @@ from slicewise_core.splitting.splits import Split, folds, holdout
 class SliceDataModule(Configurable, LightningDataModule):
     """Scans, grouped by patient and split.
 
-    Its batches are (B, 1, 224, 224) uint8 slices and their class numbers, unless `plan_batches`
-    asks for something else. The split follows Lightning's `seed_everything`, or else the seed 0.
+    Its batches are (B, sequences, 224, 224) uint8 slices and their class numbers, unless
+    `plan_batches` asks for something else. The split follows `seed_everything`, or else the seed 0.
 
     Args:
         source: A folder or a manifest (CSV or xlsx); for prediction, also one file.
@@ -41,11 +41,15 @@ class SliceDataModule(Configurable, LightningDataModule):
         read: How files become grey slices.
         subject_pattern: A regular expression that finds the subject in a path.
         skip_bad: Leave unreadable files out instead of stopping.
-        classes: Use only the slices of these classes.
+        classes: Use only the slices of these classes, named as `class_map` leaves them.
         grouped: Keep each patient on one side of a split. False is the papers' random split.
         test_fraction: The share that `fit` holds out for its score; 0 trains on everything.
         val_fraction: The share of the rest that is held out for calibration and early stopping.
         folds: The number of folds in `crossval`, unless the manifest has a fold column.
+        sequences: The sequences that become channels, in order; by default those that most
+            studies have.
+        class_map: New names for classes. Giving two the same name merges them.
+        negative_class: The class that means "nothing found", unless it has a usual name.
     """
 
     def __init__(
@@ -60,10 +64,17 @@ class SliceDataModule(Configurable, LightningDataModule):
         test_fraction: float = 0.2,
         val_fraction: float = 0.1,
         folds: int = 5,
+        sequences: list[str] | None = None,
+        class_map: dict[str | int, str | int] | None = None,
+        negative_class: str | None = None,
     ) -> None:
         super().__init__()
         source = None if source is None else os.fspath(source)
-        self.source_options = SourceOptions(source, columns, read, subject_pattern, skip_bad)
+        self.source_options = SourceOptions(
+            source, columns, read, subject_pattern, skip_bad, sequences
+        )
+        self.class_map = {str(old): str(new) for old, new in (class_map or {}).items()}
+        self.negative_class = negative_class
         self.source, self.read, self.classes = source, read, classes
         self.grouped, self.folds = grouped, folds
         self.test_fraction, self.val_fraction = test_fraction, val_fraction
@@ -77,6 +88,8 @@ class SliceDataModule(Configurable, LightningDataModule):
     @cached_property
     def slices(self) -> SliceSet:
         slices = self.source_options.open(labelled=True)
+        if self.class_map:
+            slices = _renamed(slices, self.class_map)
         if self.classes is None:
             return slices
         wanted, labels = {str(name) for name in self.classes}, slices.table["label"]
@@ -153,6 +166,7 @@ class SliceDataModule(Configurable, LightningDataModule):
             self.seed,
             may_train_on_val=not (self.slices.table["split"].iloc[val] == "val").any(),
             read=self.read,
+            sequences=self.slices.sequences,
         )
 
     def plan_batches(self, plan: BatchPlan) -> None:
@@ -160,9 +174,10 @@ class SliceDataModule(Configurable, LightningDataModule):
         self.batch_plan = plan
         self._loaders: dict[str, DataLoader] = {}
 
-    def read_as(self, read: ReadOptions) -> None:
+    def read_as(self, read: ReadOptions, sequences: list[str] | None) -> None:
         """Read the files another way, and forget all that came from the earlier reading."""
-        self.read, self.source_options = read, replace(self.source_options, read=read)
+        self.read = read
+        self.source_options = replace(self.source_options, read=read, sequences=sequences)
         for name in [
             "slices",
             "grouping",
@@ -214,10 +229,19 @@ class SliceDataModule(Configurable, LightningDataModule):
         return SlicePart(self.store, rows, labels, self.group_numbers[rows], self.device)
 
 
+def _renamed(slices: SliceSet, class_map: dict[str, str]) -> SliceSet:
+    labels = slices.table["label"]
+    if unknown := sorted(set(class_map) - set(labels)):
+        raise SlicewiseError(
+            f"class_map names {unknown[0]!r}, but the classes are {sorted(set(labels))}."
+        )
+    return replace(slices, table=slices.table.assign(label=labels.replace(class_map)))
+
+
 def check_classes_are_known(labels: Sequence[str], classes: Sequence[str]) -> None:
     """Refuse to score a model on labels that are not among its classes."""
     if unknown := sorted(set(labels) - set(classes)):
         raise SlicewiseError(
             f"The model knows the classes {list(classes)}, but not {unknown[0]!r}. Rename that "
-            "class, or choose others with --data.classes."
+            "class with --data.class_map, or choose others with --data.classes."
         )

@@ -1,5 +1,6 @@
 """A scikit-learn pipeline as a recipe's head."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,10 @@ from slicewise_core import distributed
 from slicewise_core.devices import running_on
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
+
+logger = logging.getLogger(__name__)
+
+_MOST_VALUES = 2**27  # 1 GiB in float64, of which scikit-learn makes several copies.
 
 
 class EstimatorHead(FeatureHead):
@@ -52,11 +57,18 @@ class EstimatorHead(FeatureHead):
 
     def fit_head(self, data: TrainingData) -> None:
         """Fit the pipeline, calibrate it, and refit it where the validation part may be used."""
-        train = data.train.examples(self.extractors)
+        most = _MOST_VALUES // len(self.feature_names)
+        train = data.train.examples(self.extractors, most)
+        if len(train.labels) < len(data.train.labels):
+            logger.warning(
+                "To fit in memory, the head learns from %d evenly spaced slices of the %d.",
+                len(train.labels),
+                len(data.train.labels),
+            )
         self._fit(train, data.seed)
         self.calibrate(data)
         if self.refit and data.val and data.may_train_on_val:
-            both = zip(train, data.val.examples(self.extractors), strict=True)
+            both = zip(train, data.val.examples(self.extractors, most // 8), strict=True)
             self._fit(Examples(*map(torch.cat, both)), data.seed)
             self.refitted = True
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from datamodules.parts import TrainingData
+from datamodules.parts import Examples, TrainingData
 from lightning_modules.fesae_stages import FineTuning, Pretraining, Softmax
 from lightning_modules.frozen import FeatureHead
 from lightning_modules.network import Tuning
@@ -18,6 +18,8 @@ from slicewise_core.features.base import Extractor
 from slicewise_core.nn.autoencoder import Penalties, SparseAutoencoder
 from slicewise_core.nn.resizing import reshape_linear
 from slicewise_core.nn.scaling import Standardise
+
+_SAMPLE_ROWS = 16384
 
 
 class FESAE(FeatureHead):
@@ -97,6 +99,15 @@ class FESAE(FeatureHead):
     def make_output_layer(self, n_classes: int) -> None:
         reshape_linear(self.output, self.output.in_features, n_classes)
 
+    def widen(self, sequences: list[str]) -> None:
+        super().widen(sequences)
+        width, first = len(self.feature_names), self.autoencoders[0]
+        assert isinstance(first, SparseAutoencoder)
+        self.scale = Standardise(width, self.scale.limit).to(self.device)
+        self.selected = torch.ones(width, device=self.device)
+        reshape_linear(first.encoder, width, first.encoder.out_features)
+        reshape_linear(first.decoder, first.decoder.in_features, width)
+
     def start_from(self, earlier: Recipe) -> None:
         super().start_from(earlier)
         if isinstance(earlier, FESAE):
@@ -124,10 +135,14 @@ class FESAE(FeatureHead):
         kind = {"softmax": Softmax, "finetune": FineTuning}.get(name, Pretraining)
         return kind(self, name, epochs)
 
+    def sample(self, data: TrainingData) -> Examples:
+        """Return enough of the training part for scales and statistics."""
+        return data.train.examples(self.extractors, _SAMPLE_ROWS)
+
     @torch.no_grad()
     def fit_scales(self, stage: str, data: TrainingData) -> None:
         """Scale the features, and the code of each layer below a stage, on the training part."""
-        features, labels, groups = data.train.examples(self.extractors)
+        features, labels, groups = self.sample(data)
         if stage == next(iter(self.stages())):
             self._start(features, labels, groups, data.seed)
         below: list[Any] = list(self.autoencoders)[: list(self.epochs).index(stage)]

@@ -87,7 +87,7 @@ class Pretraining(Softmax):
     def end_epoch(self, epoch: int, data: TrainingData) -> None:
         if not self.recipe.dynamic or epoch != (self.epochs - 1) // 2:
             return
-        features = data.train.examples(self.recipe.extractors).features
+        features = self.recipe.sample(data).features
         inputs, autoencoder = self.encode(features.to(self.recipe.device)), self.above[0]
         activations = autoencoder.activate(inputs)
         autoencoder.energy.alpha = distributed.on_rank_zero(

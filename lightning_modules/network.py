@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from datamodules.parts import SlicePart, TrainingData, in_view
+from datamodules.spill import DiskRows
 from lightning_modules.stages import Stage
 from slicewise_core.devices import free_memory
 
 logger = logging.getLogger(__name__)
+
+_SEQUENCE_DROPOUT = 0.1
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class NetworkStage(Stage):
         decay = self.recipe.tuning.weight_decay
         return torch.optim.AdamW(groups, self.learning_rate, weight_decay=decay, fused=fused)
 
-    def inputs_of_part(self, part: SlicePart) -> Tensor:
+    def inputs_of_part(self, part: SlicePart) -> Tensor | DiskRows:
         return part.pixels(self.network.view, self.network.preprocess)
 
     def inputs_of_images(self, images: Tensor) -> Tensor:
@@ -103,6 +106,8 @@ class NetworkStage(Stage):
         with torch.autocast(kind, enabled=False):
             for augment in self._augmentations:
                 images = augment(images)
+        if images.shape[1] > 1 and self.recipe.tuning.augmentation:
+            images = _without_some_sequences(images)
         halved = self.network.dtype_on(inputs.device) == torch.bfloat16
         if halved and self.recipe.allows_bfloat16 and not torch.is_autocast_enabled(kind):
             with torch.autocast(kind, torch.bfloat16):
@@ -152,3 +157,9 @@ class NetworkStage(Stage):
                 augmentation.RandomGamma((1 / gamma, gamma), p=0.5),
             ]
         return chosen
+
+
+def _without_some_sequences(images: Tensor) -> Tensor:
+    """Blank a channel here and there, never all, so that a study may lack a sequence."""
+    kept = images * (torch.rand_like(images[..., :1, :1]) > _SEQUENCE_DROPOUT)
+    return kept.where(kept.amax((1, 2, 3), keepdim=True) > 0, images)

@@ -18,6 +18,7 @@ from lightning_modules.optimizers import stage_optimizers
 from lightning_modules.saving import Checkpointed
 from lightning_modules.stages import FitStage, Stage
 from slicewise_core.features.base import Extractor
+from slicewise_core.features.sequences import PerSequence, for_sequences
 from slicewise_core.nn.modes import evaluating
 from slicewise_core.nn.novelty import Novelty
 from slicewise_core.nn.temperature import fit_temperature
@@ -75,7 +76,7 @@ class Recipe(Checkpointed):
         return {}
 
     def forward(self, slices: Tensor) -> Tensor:
-        """Map (B, 1, H, W) slices, in the extractors' view, to (B, K) probabilities."""
+        """Map (B, C, H, W) slices, in the extractors' view, to (B, K) probabilities."""
         return self.probabilities(torch.cat([each(slices) for each in self.extractors], 1))
 
     def recipes(self) -> Iterator["Recipe"]:
@@ -85,6 +86,11 @@ class Recipe(Checkpointed):
     def frozen_extractors(self) -> list[Extractor]:
         """Return those that training leaves as they are, so that folds can share their features."""
         return [each for each in self.extractors if not each.trainable]
+
+    def widen(self, sequences: list[str]) -> None:
+        self.extractor: Extractor = for_sequences(self.extractor, sequences).to(self.device)
+        self.extractors, self.feature_names = (self.extractor,), self.extractor.feature_names
+        self.novelty, self.fitted = Novelty(len(self.feature_names)).to(self.device), False
 
     # How it learns
 
@@ -108,19 +114,25 @@ class Recipe(Checkpointed):
         """Take the classes and first weights. A recipe that is fitted goes on from its own."""
         torch.manual_seed(data.seed)
         self.training_data, self.read, self.data_digest = data, data.read, data.digest
-        self.warm_started, self.fitted, self.refitted = self.fitted, False, False
-        self.history, self.temperature, self.held_out = [], 1.0, None
-        self.set_classes(data.classes)
-        if not self.has_weights:
-            self.load_initial_weights()
-
-    def load_initial_weights(self) -> None:
+        self.take_inputs(data.sequences)
         for extractor in self.extractors:
-            extractor.load_initial_weights()
-        self.has_weights = True
+            if isinstance(extractor, PerSequence) and not self.fitted:
+                data.train.learn_usual(extractor)
+        self.warm_started, self.fitted, self.refitted = self.fitted, False, False
+        self.history, self.temperature, self.held_out, self.operating_point = [], 1.0, None, None
+        self.set_classes(data.classes)
+
+    def take_inputs(self, sequences: Sequence[str]) -> None:
+        """Give the extractors their first weights, and then a channel for each sequence."""
+        for recipe in self.recipes():
+            if not recipe.has_weights and hasattr(recipe, "extractor"):
+                recipe.extractor.load_initial_weights()
+            recipe.has_weights = True
+        self.set_sequences(sequences)
 
     def start_from(self, earlier: "Recipe") -> None:
         """Take over the weights of an earlier run."""
+        self.set_sequences(earlier.sequences)
         for ours, theirs in zip(self.extractors, earlier.extractors, strict=True):
             ours.load_state_dict(theirs.state_dict())
         for recipe in self.recipes():

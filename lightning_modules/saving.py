@@ -23,6 +23,7 @@ from slicewise_core.checkpoints import (
 from slicewise_core.data.options import ReadOptions
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
+from slicewise_core.features.sequences import unwrapped
 from slicewise_core.specs import (
     Configurable,
     arguments_of,
@@ -32,7 +33,15 @@ from slicewise_core.specs import (
     public_path,
 )
 
-_STATE = ("temperature", "history", "fitted", "warm_started", "refitted", "held_out")
+_STATE = (
+    "temperature",
+    "history",
+    "fitted",
+    "warm_started",
+    "refitted",
+    "held_out",
+    "operating_point",
+)
 # Format 1 lacks these parameters, which only training uses.
 _TRAINING_ONLY = ("anchor", "network_output.weight", "network_output.bias")
 
@@ -42,6 +51,8 @@ class Checkpointed(Configurable, LightningModule):
 
     Attributes:
         classes: The class of each column of the scores.
+        sequences: The sequence in each input channel; none if they were not known.
+        operating_point: A threshold that was chosen on the validation part, as plain data.
         temperature: Divides the scores into calibrated ones.
         history: A (stage, epoch, metric, value) row for everything logged as `stage/metric`.
         fitted: Whether it is trained and calibrated, and so can predict.
@@ -59,6 +70,8 @@ class Checkpointed(Configurable, LightningModule):
         super().__init__()
         self.extractors = tuple(extractors)
         self.classes: list[str] = []
+        self.sequences: list[str] = []
+        self.operating_point: dict[str, Any] | None = None
         self.temperature = 1.0
         self.history: list[tuple[str, int, str, float]] = []
         self.fitted = self.warm_started = self.refitted = self.has_weights = False
@@ -67,6 +80,7 @@ class Checkpointed(Configurable, LightningModule):
         self.progress: Progress | None = None
         self.trusted: Sequence[str] = ()
         self.update_hparams()
+        self.register_load_state_dict_pre_hook(_take_shape)
 
     def update_hparams(self) -> None:
         """Give Lightning the constructor's arguments, as plain data."""
@@ -77,6 +91,34 @@ class Checkpointed(Configurable, LightningModule):
         if classes != self.classes:
             self.classes = list(classes)
             self.make_output_layer(len(classes))
+
+    def set_sequences(self, sequences: Sequence[str]) -> None:
+        """Name the input channels. Layers are made for several of them once only."""
+        if len(self.sequences) > 1 and list(sequences) != self.sequences:
+            raise SlicewiseError(
+                f"The model's weights are for the sequences {self.sequences}, not "
+                f"{list(sequences)}. Give those, in that order, with --data.sequences."
+            )
+        if len(sequences) > 1 >= len(self.sequences):
+            self.widen(list(sequences))
+            if self.classes:
+                self.make_output_layer(len(self.classes))
+        self.sequences = list(sequences)
+
+    def sequences_to_read(self, given: list[str] | None = None) -> list[str]:
+        """Return the sequences to take from new scans: the model's own, unless others are given."""
+        if given is None:
+            return self.sequences
+        if max(len(given), 1) != max(len(self.sequences), 1):
+            raise SlicewiseError(
+                f"The model takes {self.sequences or 'one sequence'}, and was given {given}."
+            )
+        # Its own names are matched by name, whatever their order.
+        return self.sequences if set(given) == set(self.sequences) else given
+
+    def widen(self, sequences: list[str]) -> None:
+        """Make the extractors, and the layers that depend on them, take several sequences."""
+        raise NotImplementedError
 
     def make_output_layer(self, n_classes: int) -> None:
         """Called once the number of classes is known."""
@@ -92,10 +134,13 @@ class Checkpointed(Configurable, LightningModule):
 
     def get_extra_state(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in _STATE}
-        return state | {"classes": self.classes, "history": list(self.history)}
+        return state | {
+            "classes": self.classes,
+            "sequences": self.sequences,
+            "history": list(self.history),
+        }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.set_classes(state["classes"])
         vars(self).update({name: state[name] for name in _STATE}, history=list(state["history"]))
         self.has_weights = True
 
@@ -105,8 +150,11 @@ class Checkpointed(Configurable, LightningModule):
             slicewise_version=version("slicewise"),
             model=describe(self),
             classes=self.classes,
+            sequences=self.sequences,
             read=describe(self.read),
-            extractor_versions={type(each).__name__: each.version for each in self.extractors},
+            extractor_versions={
+                type(each).__name__: each.version for each in map(unwrapped, self.extractors)
+            },
             data_digest=self.data_digest,
             progress=self.progress and dict(vars(self.progress)),
         )
@@ -114,7 +162,8 @@ class Checkpointed(Configurable, LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_format(checkpoint)
         for extractor in self.extractors:
-            check_version(checkpoint, extractor)
+            check_version(checkpoint, unwrapped(extractor))
+        self.set_sequences(checkpoint["sequences"])
         self.set_classes(checkpoint["classes"])
         self.read = construct(ReadOptions, checkpoint["read"])
         self.data_digest = checkpoint["data_digest"]
@@ -177,6 +226,13 @@ class Checkpointed(Configurable, LightningModule):
                 f"The checkpoint's weights do not fit its recipe: {error}"
             ) from error
         return recipe.eval()
+
+
+def _take_shape(recipe: Checkpointed, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Size the layers for the weights that are about to be loaded."""
+    if saved := state.get(f"{prefix}_extra_state"):
+        recipe.set_sequences(saved["sequences"])
+        recipe.set_classes(saved["classes"])
 
 
 def _read(path: str | os.PathLike | IO[bytes]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A recipe made of other recipes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from lightning_modules.recipe import Recipe
 from lightning_modules.stages import FitStage, Stage
 from slicewise_core.evaluation.blending import fit_blend
 from slicewise_core.features.base import Extractor
+from slicewise_core.nn.novelty import Novelty
 
 
 class Stack(Recipe):
@@ -28,11 +29,25 @@ class Stack(Recipe):
         super().__init__([each for member in members.values() for each in member.extractors])
         self.names, self.listed = list(members), list(members.values())
         self.members = nn.ModuleList(self.listed)
-        self.feature_names = [
-            f"{name}.{feature}" for name, each in members.items() for feature in each.feature_names
-        ]
+        self._name_features()
         self.register_buffer("weights", torch.full((len(members),), 1 / len(members)))
         self.anchor = nn.Parameter(torch.zeros(()))  # What the idle step of `FitStage` trains.
+
+    def _name_features(self) -> None:
+        members = zip(self.names, self.listed, strict=True)
+        self.feature_names = [
+            f"{name}.{each}" for name, member in members for each in member.feature_names
+        ]
+
+    def set_sequences(self, sequences: Sequence[str]) -> None:
+        for member in self.listed:
+            member.set_sequences(sequences)
+        super().set_sequences(sequences)
+
+    def widen(self, sequences: list[str]) -> None:
+        self.extractors = tuple(each for member in self.listed for each in member.extractors)
+        self._name_features()
+        self.novelty = Novelty(len(self.feature_names)).to(self.device)
 
     def frozen_extractors(self) -> list[Extractor]:
         return [each for member in self.listed for each in member.frozen_extractors()]
@@ -44,7 +59,6 @@ class Stack(Recipe):
     def begin_fit(self, data: TrainingData) -> None:
         for member in self.listed:
             member.begin_fit(data)
-        self.has_weights = True
         super().begin_fit(data)
 
     def make_stages(self) -> list[Stage]:

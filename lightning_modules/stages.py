@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.parts import SlicePart, TrainingData, image_features
+from datamodules.spill import DiskRows
 
 
 class Stage:
@@ -78,9 +79,9 @@ class Stage:
             return done / self.warm_up
         return (1 + math.cos(math.pi * (done - self.warm_up) / (1 - self.warm_up))) / 2
 
-    def inputs_of_part(self, part: SlicePart) -> Tensor:
+    def inputs_of_part(self, part: SlicePart) -> Tensor | DiskRows:
         """Compute, once for all epochs, what the layers get for each slice."""
-        return self.encode(part.examples(self.recipe.extractors).features.to(part.device))
+        return part.encoded(self.recipe.extractors, self.encode)
 
     def inputs_of_images(self, images: Tensor) -> Tensor:
         """Compute the same for one batch of a user's own loader."""

@@ -63,12 +63,24 @@ def check_format(content: Any, name: str = "The checkpoint") -> None:
 
 def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
     """Format 1 held a finished model and what it had seen, but nothing to go on training from."""
-    finished = {"fitted": True, "warm_started": False, "refitted": False, "held_out": None}
+    finished: dict[str, Any] = {
+        "fitted": True,
+        "warm_started": False,
+        "refitted": False,
+        "held_out": None,
+    }
+    finished |= {"sequences": [], "operating_point": None}
     state = {
         key: value | finished if isinstance(value, dict) and "temperature" in value else value
         for key, value in content["state_dict"].items()
     }
-    added = {"format_version": 2, "extractor_versions": {}, "progress": None, "data_digest": ""}
+    added: dict[str, Any] = {
+        "format_version": 2,
+        "extractor_versions": {},
+        "progress": None,
+        "data_digest": "",
+    }
+    added["sequences"] = []
     return content | added | {"state_dict": state, "pytorch-lightning_version": "2.6.0"}
 
 

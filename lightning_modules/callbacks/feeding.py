@@ -1,7 +1,7 @@
 """The one link between a recipe and its data, so that neither has to know the other."""
 
-import logging
 from collections.abc import Sized
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,8 +15,6 @@ from lightning_modules.saving import CheckpointFiles
 from lightning_modules.stages import Stage
 from slicewise_core.data.options import ReadOptions
 from slicewise_core.errors import SlicewiseError
-
-logger = logging.getLogger(__name__)
 
 _ROWS_PER_STEP = 256
 
@@ -40,9 +38,8 @@ class Feeding(Callback):
         recipe.trained_on_val = False
         if trainer.state.fn == "fit" or not (datamodule := _ours(trainer)):
             return
-        if datamodule.read == ReadOptions() != recipe.read:
-            logger.info("Reading the scans as in training: %s.", recipe.read)
-            datamodule.read_as(recipe.read)
+        if recipe.fitted:
+            _read_as_in_training(datamodule, recipe)
 
         def features(part: SlicePart) -> torch.Tensor:
             return part.examples(recipe.extractors).features
@@ -51,6 +48,18 @@ class Feeding(Callback):
         if trainer.state.fn == "validate" and recipe.refitted and recipe.held_out:
             val = datamodule.training_data().val
             recipe.trained_on_val = bool(val and val.digest == recipe.held_out["digest"])
+
+
+def _read_as_in_training(datamodule: SliceDataModule, recipe: Any) -> None:
+    """Give a datamodule the recipe's read options and sequences, unless it has its own."""
+    given = datamodule.source_options
+    read = recipe.read if given.read == ReadOptions() else given.read
+    sequences = recipe.sequences_to_read(given.sequences)
+    is_open = "slices" in vars(datamodule)
+    if read == given.read and is_open and list(datamodule.slices.sequences) == sequences:
+        datamodule.source_options = replace(given, sequences=sequences)
+    elif (read, sequences) != (given.read, given.sequences):
+        datamodule.read_as(read, sequences)
 
 
 def feed_stage(trainer: Trainer, stage: Stage, first_epoch: int) -> None:

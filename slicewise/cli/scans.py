@@ -10,10 +10,14 @@ from slicewise.cli.arguments import add_checkpoint, add_out, new_parser, take_co
 from slicewise.runs.config import load_config
 from slicewise.runs.opening import announce
 from slicewise.runs.targets import locked
+from slicewise.workflows.features import ROW_COLUMNS
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.data.source_options import SourceOptions
 from slicewise_core.devices import choose_device
 from slicewise_core.specs import construct
+
+# `segment` and `denoise` work on one sequence: the first of these that there is.
+_SHOWS_LESIONS = ("flair", "t1ce", "t2", "dwi")
 
 
 def _parser(command: str, out: str) -> ArgumentParser:
@@ -28,6 +32,12 @@ def _open(given: Namespace, labelled: bool = False) -> tuple[SliceSet, Path, Any
     device = choose_device(given.device)
     slices = SourceOptions.from_section(given.data.as_dict()).open(labelled)
     announce(slices, device)
+    if len(slices.sequences) > 1 and not labelled:
+        shown = next(
+            (name for name in _SHOWS_LESIONS if name in slices.sequences), slices.sequences[0]
+        )
+        print(f"Working on {shown}; --data.sequences picks another.")
+        slices = slices.channel(shown).subset(slices.present()[:, slices.sequences.index(shown)])
     return slices, Path(given.out).expanduser(), device
 
 
@@ -46,7 +56,7 @@ def features(args: list[str]) -> None:
         overwrite=given.overwrite,
         trust=given.trust,
     )
-    print(f"{table.shape[1] - 2:,} features of {len(table):,} slices: {given.out}")
+    print(f"{table.shape[1] - len(ROW_COLUMNS):,} features of {len(table):,} slices: {given.out}")
 
 
 def audit(args: list[str]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from slicewise.runs.config import Config, load_config
 from slicewise.runs.job import Job
 from slicewise.runs.model import Model, load
+from slicewise_core.data.source_options import SourceOptions
 from slicewise_core.specs import describe
 
 
@@ -21,6 +22,9 @@ def open_checkpoint(
     """
     model = load(checkpoint, device="cpu", trust=trust)
     model.recipe.check_fitted()
-    job = Job(load_config([{"data": {"read": describe(model.read)}}, config]))
+    merged = load_config([{"data": {"read": describe(model.read)}}, config])
+    given = SourceOptions.from_section(merged["data"]).sequences
+    merged["data"]["sequences"] = model.recipe.sequences_to_read(given)
+    job = Job(merged)
     model.device = job.device
     return model, job

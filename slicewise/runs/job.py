@@ -61,6 +61,13 @@ class Job:
             raise SlicewiseError("The model's class_path must name a lightning_modules.Recipe.")
         return self.with_optimizer(model)
 
+    def extract_frozen_features(self) -> None:
+        """Compute the features that all folds and trials share, with every process helping."""
+        for recipe in self.new_model().recipes():
+            if hasattr(recipe, "extractor") and recipe.frozen_extractors():
+                recipe.take_inputs(self.data.slices.sequences)
+                self.data.store.fill(recipe.extractor, self.device)
+
     def with_optimizer(self, model: Recipe) -> Recipe:
         """Give a recipe the config's optimiser and scheduler, once they are seen to work."""
         model.optimizer, model.lr_scheduler = map(self._factory, _OPTIMIZER_SECTIONS)

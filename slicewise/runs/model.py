@@ -16,6 +16,7 @@ from slicewise_core.checkpoints import read_checkpoint
 from slicewise_core.data.options import ReadOptions
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.devices import choose_device
+from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.outcomes import probability_columns
 from slicewise_core.features.extraction import extract
 
@@ -58,12 +59,19 @@ class Model:
         """
         several = [scans] if isinstance(scans, str | Path | np.ndarray) else list(scans)
         if all(isinstance(each, np.ndarray) for each in several):
+            if len(self.recipe.sequences) > 1:
+                raise SlicewiseError(
+                    f"The model takes the sequences {self.recipe.sequences}, which arrays do not "
+                    "name. Give a folder or a manifest."
+                )
             return self.predict_slices(
                 SliceSet.from_arrays(list(map(np.asarray, several)), self.read)
             )
         tables = []
         for source in map(str, several):
-            slices = SliceSet.open(source, options=self.read, labelled=False)
+            slices = SliceSet.open(
+                source, options=self.read, sequences=self.recipe.sequences, labelled=False
+            )
             if slices.table["path"].eq(Path(source).name).all():
                 slices = replace(slices, table=slices.table.assign(path=source))
             tables.append(self.predict_slices(slices))

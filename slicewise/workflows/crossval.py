@@ -90,9 +90,7 @@ def run_folds(
     splits, record = data.fold_splits(), job.record(recipe)
     if not distributed.on_rank_zero(lambda: folder.begin(record, content_digest(data.slices))):
         return distributed.on_rank_zero(folder.metrics)
-    for extractor in recipe.frozen_extractors():
-        extractor.load_initial_weights()
-        data.features([extractor])
+    job.extract_frozen_features()
 
     with Tracker(job.tracking, record, folder.path, "crossval", group) as tracker:
         mine = list(enumerate(splits))[distributed.rank() :: distributed.world_size()]

@@ -184,7 +184,7 @@ def _maps(
             rows = np.arange(start, min(start + _SLICES_PER_STEP, len(slices)))
             some = slices.subset(rows)
             heat = explainer.heat(some, features[rows]).numpy()
-            for places, pixels, _ in some.batches(View(size=None), pixels_per_batch=1):
+            for places, pixels, _ in some.channel().batches(View(size=None), pixels_per_batch=1):
                 yield start + places[0], pixels[0, 0], heat[places[0]]
             advance(len(rows))
 

@@ -33,7 +33,8 @@ _MOST_BYTES = 2 * 10**9  # An ONNX file is one protobuf message, which ends at 2
 _PREPARATION = (
     "Grey slices, upright. Stretch each slice, or each volume as a whole, so that its 0.1 and "
     "99.9 percentiles become 0 and 255. Round to uint8. Resize to the input's square, bilinear "
-    "with antialiasing, without keeping the aspect ratio. Do not crop or normalise further."
+    "with antialiasing, without keeping the aspect ratio. Do not crop or normalise further. "
+    "Several `sequences` are the channels, in that order, and one that is missing is zeros."
 )
 
 
@@ -63,7 +64,7 @@ def export(
         trust: Class paths of your own that the checkpoint may use.
 
     Returns:
-        The file's metadata (`classes`, `inputs`, `output`, `preparation`, `read` and
+        The file's metadata (`classes`, `sequences`, `inputs`, `output`, `preparation`, `read` and
         `slicewise_version`), and the largest `difference` in a probability that the check found.
     """
     target = Path(out).expanduser()
@@ -75,9 +76,10 @@ def export(
         if isinstance(extractor, Network):
             extractor.precision = "float32"
     module = _FromPixels(model.recipe).requires_grad_(False).eval()
-    inputs = _trial_inputs(module.sizes)
+    inputs = _trial_inputs(module.sizes, max(len(model.recipe.sequences), 1))
     contract = {
         "classes": model.classes,
+        "sequences": model.recipe.sequences,
         "inputs": {
             name: {"dtype": "uint8", "shape": ["batch", *pixels.shape[1:]]}
             for name, pixels in inputs.items()
@@ -133,14 +135,14 @@ def _check_recipe(recipe: Recipe, called: str = "This model") -> None:
         raise SlicewiseError(f"{called} has {size / 1e9:.1f} GB of weights; ONNX holds 2 GB.")
 
 
-def _trial_inputs(sizes: Sequence[int]) -> dict[str, Tensor]:
+def _trial_inputs(sizes: Sequence[int], channels: int) -> dict[str, Tensor]:
     """Phantoms of every class, noise and a blank, at each size and under the inputs' names."""
     rng = np.random.default_rng(0)
     slices = [draw_subject(label, 1, STANDARD_SIZE, rng)[0] for label in CLASSES]
     slices += [slices[-1][30:, :-50], rng.random((32, 32)), np.zeros((32, 32))]
     return {
         "pixels" if len(sizes) == 1 else f"pixels_{size}": torch.from_numpy(
-            np.stack([resize(to_uint8(each), size) for each in slices])[:, None]
+            np.stack([resize(to_uint8(each), size) for each in slices])[:, None].repeat(channels, 1)
         )
         for size in sizes
     }

@@ -18,10 +18,13 @@ from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.extraction import extract
 from slicewise_core.features.prefetch import Prefetch
+from slicewise_core.features.sequences import PerSequence, for_sequences
 from slicewise_core.files import TABLE_SUFFIXES, write_table
 from slicewise_core.specs import Spec, build
 
 logger = logging.getLogger(__name__)
+
+ROW_COLUMNS = ("path", "slice", "subject", "label")
 
 
 def features(
@@ -35,7 +38,9 @@ def features(
     overwrite: bool = False,
     trust: Sequence[str] = (),
 ) -> pd.DataFrame:
-    """Return a recipe's features: `path`, `slice` and a column for each.
+    """Return a recipe's features: `path`, `slice`, `subject`, `label` and a column for each.
+
+    With several sequences, the columns of one that a study lacks are empty.
 
     Args:
         config: A recipe's name, a YAML file or its content; or a list of them.
@@ -50,7 +55,8 @@ def features(
     merged = load_config(config, source, settings)
     if checkpoint:
         content = read_checkpoint(Path(checkpoint).expanduser())
-        merged = load_config([{"data": {"read": content["read"]}}, merged])
+        as_trained = {name: content[name] for name in ("read", "sequences")}
+        merged = load_config([{"data": as_trained}, merged])
         extractors = _from_checkpoint(content, trust)
     else:
         extractors = _from_config(merged)
@@ -63,6 +69,12 @@ def features(
     if target:
         check_file_target(target, TABLE_SUFFIXES, slices.files_read(), overwrite)
     announce(slices, place)
+    if not checkpoint:
+        extractors = {
+            name: for_sequences(each, slices.sequences) for name, each in extractors.items()
+        }
+    elif max(len(slices.sequences), 1) != max(len(content["sequences"]), 1):
+        raise SlicewiseError(f"The checkpoint takes {content['sequences'] or 'one sequence'}.")
     blocks = [
         pd.DataFrame(
             extract(extractor, slices, place).numpy(),
@@ -71,7 +83,7 @@ def features(
         )
         for prefix, extractor in extractors.items()
     ]
-    table = pd.concat([slices.table[["path", "slice"]], *blocks], axis=1)
+    table = pd.concat([slices.table[list(ROW_COLUMNS)], *blocks], axis=1)
     if target:
         write_table(target, table)
     return table
@@ -111,7 +123,10 @@ def _from_checkpoint(content: dict[str, Any], trust: Sequence[str]) -> dict[str,
     for name, prefix, spec in _extractor_specs(content["model"]):
         extractors[name] = build(spec, cautious_resolver(trust))
         check_version(content, extractors[name])
+        extractors[name] = for_sequences(extractors[name], content["sequences"])
         extractors[name].load_state_dict(
             {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
         )
+        if isinstance(loaded := extractors[name], PerSequence):
+            loaded.usual.fill_(torch.nan)  # The table holds only what was measured.
     return extractors

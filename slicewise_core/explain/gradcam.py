@@ -14,7 +14,6 @@ from slicewise_core.data.options import STANDARD_SIZE
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.explain.log_odds import log_odds
 from slicewise_core.features.network import Network
-from slicewise_core.ops.head import head_box
 
 _LEAST_SIDE = 4  # A coarser map cannot tell one part of the head from another.
 
@@ -26,7 +25,9 @@ def find_layer(network: Network, device: torch.device) -> nn.Module | None:
     """
     calls: list[tuple[nn.Module, Any]] = []
     seeded = torch.Generator().manual_seed(0)
-    image = torch.rand(1, 1, network.size, network.size, generator=seeded).to(device)
+    image = torch.rand(1, network.channels_in, network.size, network.size, generator=seeded).to(
+        device
+    )
     with ExitStack() as hooks:
         for each in network.modules():
             hook = each.register_forward_hook(lambda layer, _, out: calls.append((layer, out)))
@@ -88,7 +89,7 @@ def grad_cam(
                 mirrored = _evidence(network, layer, images.flip(-1), slope[rows])
                 evidence = (evidence + mirrored.flip(-1)) / 2
             side = whole.shape[-1]
-            box = head_box(whole) / side if network.crop else heat.new_tensor([0, 1, 0, 1])
+            box = network.box(whole) / side if network.crop else heat.new_tensor([0, 1, 0, 1])
             heat[rows] += _place(evidence, box.expand(len(rows), 1, 4))
     return heat
 

@@ -58,7 +58,7 @@ def occlusion(
 
 
 def featureless(values: Tensor, pixels: Tensor) -> Tensor:
-    """(B, 1, H, W) `values` with the head at its median, and the background at its own.
+    """(B, C, H, W) `values` with the head at its median, and the background at its own.
 
     The head is found in the uint8 `pixels`. A patch of this keeps the head's outline, where a
     black or grey one would move the box that extractors crop to, and with it every feature.
@@ -88,7 +88,7 @@ def _trials(
             grey = torch.from_numpy(next(slices.subset(rows).batches(View(view.size))).pixels)
         cover = featureless(values, grey.to(device))
         mask = None if masks is None else torch.from_numpy(masks).to(device)
-        differs = (values != cover).float()
+        differs = (values != cover).any(1, keepdim=True).float()
         down, across = (_bands(side, device) for side in values.shape[2:])
 
         # A patch that changes no pixel, as on a black background, need not be computed.

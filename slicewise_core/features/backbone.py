@@ -77,6 +77,11 @@ class Backbone(Network):
             return _torchvision_model(self.name.removeprefix(TORCHVISION), weights)
         return _timm_model(self.name, weights, self.size)
 
+    def set_channels(self, count: int) -> None:
+        super().set_channels(count)
+        colours = torch.arange(count) % len(self.mean)
+        self.mean, self.deviation = self.mean[colours], self.deviation[colours]
+
     def embed(self, images: Tensor) -> Tensor:
         colour = (images - self.mean) / self.deviation
         colour = colour.contiguous(memory_format=torch.channels_last)

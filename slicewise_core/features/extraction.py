@@ -13,6 +13,7 @@ from slicewise_core.devices import pixels_per_batch
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.identity import identity
+from slicewise_core.features.sequences import PerSequence
 from slicewise_core.nn.modes import evaluating
 from slicewise_core.ops.precision import without_tf32
 from slicewise_core.progress import progress_bar
@@ -25,7 +26,7 @@ def extract_batch(extractor: Extractor, pixels: Tensor, masks: Tensor | None = N
 
     Args:
         extractor: In evaluation mode, on the pixels' device.
-        pixels: (B, 1, H, W) slices in the extractor's view.
+        pixels: (B, C, H, W) slices in the extractor's view.
         masks: Boolean masks of that shape.
     """
     try:
@@ -51,9 +52,20 @@ def extract(extractor: Extractor, slices: SliceSet, device: torch.device) -> Ten
         slices: The slices.
         device: Where to compute.
     """
+    if isinstance(extractor, PerSequence):
+        return _per_sequence(extractor, slices, device)
     rows = np.array_split(np.arange(len(slices)), distributed.world_size())[distributed.rank()]
     shards = distributed.gather(lambda: _extract(extractor, slices.subset(rows), device))
     return torch.from_numpy(np.concatenate(shards) if len(shards) > 1 else shards[0])
+
+
+def _per_sequence(extractor: PerSequence, slices: SliceSet, device: torch.device) -> Tensor:
+    """Each sequence is cached on its own, and one that a study lacks is not computed."""
+    features = extractor.usual.cpu().repeat(len(slices), 1, 1)
+    for number, present in enumerate(slices.present().T):
+        scans = slices.channel(slices.sequences[number]).subset(np.flatnonzero(present))
+        features[present, number] = extract(extractor.inner, scans, device)
+    return features.flatten(1)
 
 
 def _extract(extractor: Extractor, slices: SliceSet, device: torch.device) -> np.ndarray:

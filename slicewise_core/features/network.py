@@ -10,9 +10,10 @@ from torch.nn.functional import interpolate
 
 from slicewise_core.data.options import STANDARD_SIZE, View
 from slicewise_core.devices import has_bfloat16
+from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.nn.small_cnn import small_cnn
-from slicewise_core.ops.head import crop_to_head
+from slicewise_core.ops.head import crop_to_box, head_box
 
 Precision = Literal["auto", "float32", "bfloat16"]
 
@@ -24,16 +25,17 @@ class Network(Extractor):
     """A network's embeddings. A subclass defines `embed`, then calls `name_features`.
 
     Attributes:
+        channels_in: How many sequences it takes.
         training_bytes: About the memory that training takes for each slice of a batch.
     """
 
     def __init__(self, size: int, crop: bool, mirror: bool, precision: Precision) -> None:
         super().__init__()
         self.size, self.crop, self.mirror, self.precision = size, crop, mirror, precision
-        self.view = View(max(size, STANDARD_SIZE))
+        self.view, self.channels_in = View(max(size, STANDARD_SIZE)), 1
 
     def embed(self, images: Tensor) -> Tensor:
-        """Map (B, 1, size, size) floats between 0 and 1 to (B, F)."""
+        """Map (B, channels_in, size, size) floats between 0 and 1 to (B, F)."""
         raise NotImplementedError
 
     def name_features(self) -> None:
@@ -49,7 +51,7 @@ class Network(Extractor):
                 if not any(layer.children()):
                     hooks.enter_context(layer.register_forward_hook(note_size))
             try:
-                width = self.embed(torch.zeros(1, 1, self.size, self.size)).shape[1]
+                width = self.embed(torch.zeros(1, self.channels_in, self.size, self.size)).shape[1]
             except (RuntimeError, AssertionError) as error:
                 raise ValueError(f"The network does not take size {self.size}: {error}") from error
         self.feature_names = [f"embedding_{index}" for index in range(width)]
@@ -58,15 +60,36 @@ class Network(Extractor):
         self.bytes_per_pixel = max(_LIVE_OUTPUTS * max(sizes) // pixels, _PREPROCESSING_BYTES)
         self.training_bytes = sum(sizes)
 
+    def set_channels(self, count: int) -> None:
+        """Take several sequences, by widening the first convolution.
+
+        Its kernels are repeated in turn, and scaled so that its output keeps its size.
+        """
+        first = next((each for each in self.modules() if isinstance(each, nn.Conv2d)), None)
+        if first is None or first.groups != 1:
+            raise SlicewiseError(
+                f"{type(self).__name__} has no first convolution to widen to {count} sequences. "
+                "Pick one with --data.sequences, or define set_channels."
+            )
+        kernels = first.weight.data[:, torch.arange(count) % first.in_channels]
+        kernels = kernels * first.in_channels / count
+        first.weight.data = kernels.contiguous(memory_format=torch.channels_last)
+        first.in_channels = self.channels_in = count
+
     def preprocess(self, slices: Tensor) -> Tensor:
         """Crop and resize uint8 slices to the network's input, still as uint8."""
         if self.crop:
-            slices = crop_to_head(slices, slices.shape[-1])
+            box = self.box(slices).expand(-1, slices.shape[1], -1)
+            slices = crop_to_box(slices, box, slices.shape[-1])
         if slices.shape[-2:] == (self.size, self.size):
             return slices
         resized = interpolate(slices.float(), self.size, mode="bilinear", antialias=True)
         # Off the exact halves, which ONNX Runtime and torch would round differently.
         return (resized + 1e-3).round().to(torch.uint8)
+
+    def box(self, slices: Tensor) -> Tensor:
+        """Return the (B, 1, 4) box around the head in any of the sequences."""
+        return head_box(slices.amax(1, keepdim=True) if self.channels_in > 1 else slices)
 
     def dtype_on(self, device: torch.device) -> torch.dtype:
         halved = has_bfloat16(device) if self.precision == "auto" else self.precision == "bfloat16"

@@ -15,7 +15,12 @@ from slicewise_core.devices import pixels_per_batch
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.extraction import extract_batch, send
 from slicewise_core.features.identity import identity
+from slicewise_core.features.sequences import PerSequence
 from slicewise_core.ops.precision import without_tf32
+
+
+def _takes_one_channel(extractor: Extractor) -> bool:
+    return not isinstance(extractor, PerSequence) and getattr(extractor, "channels_in", 1) == 1
 
 
 class Prefetch:
@@ -29,7 +34,7 @@ class Prefetch:
         self.extractors = {
             identity(each, device): each.to(device).eval()
             for each in extractors
-            if each.view == View() and self.cache.limit
+            if each.view == View() and self.cache.limit and _takes_one_channel(each)
         }
         needs = max((each.bytes_per_pixel for each in self.extractors.values()), default=1)
         self.batch_size = max(pixels_per_batch(device, needs) // STANDARD_SIZE**2, 1)

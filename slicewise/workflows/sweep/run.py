@@ -141,9 +141,7 @@ def _identity(plan: Plan, record: Config, job: Job, storage: Storage) -> dict[st
 def _extract_once(plan: Plan, job: Job) -> None:
     """Fill the feature cache, or else every worker would compute the same features at once."""
     if not any("extractor" in key or key.startswith("data.") for key in plan.parameters):
-        for extractor in job.new_model().frozen_extractors():
-            extractor.load_initial_weights()
-            job.data.features([extractor])
+        job.extract_frozen_features()
 
 
 def _finish(table: pd.DataFrame, runner: Trials, group: str) -> SweepResult:
