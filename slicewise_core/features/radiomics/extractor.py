@@ -12,6 +12,7 @@ from slicewise_core.data.options import View
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.radiomics import names
+from slicewise_core.features.radiomics.bins import check_bins
 from slicewise_core.features.radiomics.images import Filter, apply_filter, band_names, wavelet_bands
 from slicewise_core.features.radiomics.region import intensity_features, shape_features
 from slicewise_core.features.radiomics.texture import texture_features
@@ -106,6 +107,10 @@ class Radiomics(Extractor):
             features[rows] = torch.cat(
                 [torch.stack([*shape.values()], 1), self._measure(images, regions)], 1
             ).float()
+        if self.view.raw:
+            ends = (f"original_firstorder_{end}" for end in ("Minimum", "Maximum"))
+            low, high = (features[:, self.feature_names.index(name)] for name in ends)
+            check_bins(low, high, self.bin_width)
         return features
 
     def _crop(

@@ -97,6 +97,26 @@ def test_too_many_grey_levels_are_refused_and_a_wider_bin_helps():
     assert Radiomics(raw=True, bin_width=1000)(slices, slices > 0).isfinite().all()
 
 
+@pytest.mark.parametrize(
+    ("scale", "offset", "count"), [(4, -1, 1), (1, 0, 3), (3e-3, 0, 1), (5, 1000, 8)]
+)
+def test_raw_values_within_one_bin_ask_for_a_bin_width(scale, offset, count):
+    noise = torch.rand(count, 1, 16, 16, generator=torch.Generator().manual_seed(0))
+    slices = noise * scale + offset
+    with pytest.raises(SlicewiseError, match=r"extractor\.bin_width") as refusal:
+        Radiomics(raw=True)(slices, noise > 0)
+    advised = float(str(refusal.value).split()[-5].rstrip(","))
+    features = named(Radiomics(raw=True, bin_width=advised), slices, noise > 0)
+    assert 4 < features["original_firstorder_Entropy"] < 6
+
+
+def test_one_flat_region_is_not_refused():
+    slices = torch.rand(9, 1, 16, 16, generator=torch.Generator().manual_seed(0)) * 200
+    slices[0] = slices[0] / 100 + 80
+    for some in (slices, slices[:1]):
+        assert Radiomics(raw=True)(some, some > 0).isfinite().all()
+
+
 def test_bright_pixels_outside_the_region_do_not_count_as_levels():
     slices = torch.tensor([[[[1e9, 10.0], [40.0, 60.0]]]])
     features = named(Radiomics(raw=True, levels=0), slices, slices < 100)
