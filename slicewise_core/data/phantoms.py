@@ -13,9 +13,13 @@ CLASSES = ("alzheimer", "normal", "stroke", "tumour")
 
 
 def draw_subject(label: str, slices: int, size: int, rng: np.random.Generator) -> np.ndarray:
-    """Draw (slices, size, size) neighbouring uint8 slices of one made-up head."""
+    """Draw (slices, size, size) thin neighbouring uint8 slices of one made-up head."""
+    return _draw(label, 0.04 * (np.arange(slices) - slices / 2), size, rng)
+
+
+def _draw(label: str, depths: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
     y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j]
-    z = 0.04 * (np.arange(slices) - slices / 2)[:, None, None]
+    z = depths[:, None, None]
 
     def radius(centre: Sequence[float] | np.ndarray, height: float, width: float) -> np.ndarray:
         return np.sqrt(((y - centre[0]) / height) ** 2 + ((x - centre[1]) / width) ** 2 + z**2)
@@ -49,12 +53,14 @@ def write_phantoms(
 ) -> Path:
     """Write `subjects` heads per class into class folders, and return their manifest's path."""
     rng = np.random.default_rng(seed)
+    # Thick slices, and no two equally far from the head's middle: those would pass for copies.
+    depths = min(0.14, 1 / slices) * (np.arange(slices) - slices // 2 + 0.2)
     rows = []
     for label in classes:
         (folder / label).mkdir(parents=True, exist_ok=True)
         for number in range(subjects):
             subject = f"{label}-{number:03d}"
-            for index, pixels in enumerate(draw_subject(label, slices, size, rng)):
+            for index, pixels in enumerate(_draw(label, depths, size, rng)):
                 path = f"{label}/{subject}_{index}.png"
                 Image.fromarray(pixels).save(folder / path)
                 rows.append((path, label, subject))

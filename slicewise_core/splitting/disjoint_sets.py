@@ -20,6 +20,9 @@ class DisjointSets:
     def roots(self) -> np.ndarray:
         return np.array([self._root(row) for row in range(len(self._parents))], dtype=np.int64)
 
+    def together(self, first: int, second: int) -> bool:
+        return self._root(first) == self._root(second)
+
     def join(
         self, pairs: np.ndarray, *, limit: float = math.inf, apart: np.ndarray | None = None
     ) -> None:

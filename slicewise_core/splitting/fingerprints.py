@@ -21,12 +21,11 @@ _FLIPS = ((), (1,), (2,), (1, 2))
 def fingerprints(slices: SliceSet, device: torch.device) -> np.ndarray:
     """Return each slice's 32 × 32 thumbnail, as (N, 1024) uint8."""
     prints = np.empty((len(slices), SIDE * SIDE), dtype=np.uint8)
-    for start in range(0, len(slices), _ROWS_PER_BLOCK):
-        rows = np.arange(start, min(start + _ROWS_PER_BLOCK, len(slices)))
-        # This is the size that models read, so nothing is decoded just for this.
-        pixels = torch.tensor(slices.pixels(rows)[:, :1], device=device).float()
+    # This is the size that models read, so nothing is decoded just for this.
+    for batch in slices.channel().batches():
+        pixels = torch.tensor(batch.pixels, device=device).float()
         small = functional.avg_pool2d(pixels, STANDARD_SIZE // SIDE)
-        prints[rows] = small.round().flatten(1).to(torch.uint8).cpu().numpy()
+        prints[batch.rows] = small.round().flatten(1).to(torch.uint8).cpu().numpy()
     return prints
 
 
@@ -38,6 +37,11 @@ def foreground(prints: np.ndarray) -> np.ndarray:
 
 def is_blank(prints: np.ndarray) -> np.ndarray:
     """Tell which slices show too little for a likeness to say anything about the patient."""
+    blocks = np.array_split(prints, len(prints) // _ROWS_PER_BLOCK + 1)
+    return np.concatenate([_is_blank(block) for block in blocks])
+
+
+def _is_blank(prints: np.ndarray) -> np.ndarray:
     images = prints.reshape(-1, SIDE, SIDE).astype(np.int16)
     edges = sum((np.abs(np.diff(images, 2, axis)) > 2).mean(axis=(1, 2)) for axis in (1, 2))
     return (foreground(prints).mean(axis=1) < 0.08) | (edges < 0.05)
@@ -53,12 +57,14 @@ def textures(prints: Tensor) -> Tensor:
 
     Dividing by the local contrast discounts brightness, and the scalp, which all heads share.
     """
-    blocks = []
-    for block in prints.split(_ROWS_PER_BLOCK):
+    result = prints.new_empty(len(prints), SIDE, SIDE, dtype=torch.float32)
+    for block, out in zip(
+        prints.split(_ROWS_PER_BLOCK), result.split(_ROWS_PER_BLOCK), strict=True
+    ):
         detail = _detail(_standardise(block))
         evened = detail / (_blur(detail.square(), 2).sqrt() + 0.1)
-        blocks.append(unit_length(evened))
-    return torch.cat(blocks)
+        out.copy_(unit_length(evened))
+    return result
 
 
 def silhouettes(prints: np.ndarray, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""Patient groups: from known subjects, from copies, and from neighbouring slices."""
+"""Groups and blocks: the patients that IDs and pixels show, and what a split keeps whole."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 import torch
 
+from slicewise_core.data.cache import digest
 from slicewise_core.data.slices import SliceSet
-from slicewise_core.splitting.copies import CROWD, find_copies, find_twins
 from slicewise_core.splitting.disjoint_sets import DisjointSets
 from slicewise_core.splitting.fingerprints import fingerprints, is_blank
-from slicewise_core.splitting.neighbours import find_neighbours
+from slicewise_core.splitting.matching.copies import find_twins
 
-__all__ = ["Grouping", "assign_groups", "find_copies", "fingerprints"]
+_VERSION = "groups-1"  # of cached results: raise it when they can change
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,12 @@ class Grouping:
     """Which slices must stay on one side of a split.
 
     Attributes:
-        groups: (N,) names. A group that holds a known subject bears that subject's name.
+        groups: (N,) names of patients. A group that holds a known subject bears its name.
         copies: (N,) integers, equal for the copies and near-copies of one image.
         fingerprints: (N, 1024) uint8 thumbnails.
         summary: Counts, JSON-able.
-        blocks: (N,) names of what splits keep whole: one or more groups.
+        blocks: (N,) names of what splits keep whole: a group, with the groups that look like it
+            and have no ID. A block bears the name of one of its groups, a known one if it has one.
     """
 
     groups: np.ndarray
@@ -36,87 +37,84 @@ class Grouping:
 
 
 def assign_groups(slices: SliceSet, device: torch.device) -> Grouping:
-    """Group the slices by patient. Labels, file names and the order of rows play no part."""
-    subjects = slices.table["subject"].to_numpy(dtype=object)
-    hashes = slices.table["pixel_hash"].to_numpy(dtype=object)
-    ties = slices.table.reindex(columns=["scan", "hint"], fill_value="").to_numpy(dtype=object)
+    """Group the slices by patient. Labels and the order of rows play no part.
+
+    Args:
+        slices: Their `subject`, `scan` and `hint` are kept whole, and their pixels do the rest.
+        device: Where to compute.
+    """
     prints = fingerprints(slices, device)
-    blank, known = is_blank(prints), subjects != ""
+    # Rows are sorted by content, which is what breaks every tie.
+    columns = ["pixel_hash", "subject", "scan", "hint", "slice"]
+    table = slices.table[columns].reset_index(drop=True).sort_values(columns)
+    order = table.index.to_numpy()
+    key = digest(_VERSION, table.to_csv(index=False), prints[order].tobytes())
+    if slices.cache and (stored := slices.cache.get_many([key])):
+        found = np.frombuffer(stored[key], np.int64)
+    else:
+        found = _find(slices, prints, order, device)
+        if slices.cache:
+            slices.cache.put_many({key: found.tobytes()})
 
-    # From here on the rows are sorted by content, which is what breaks every tie.
-    order = np.lexsort((subjects.astype(str), hashes.astype(str)))
-    restore = np.argsort(order)
-    copies, groups, refused = _link(
-        prints[order], hashes[order], subjects[order], ties[order], device
-    )
-    names = _name_groups(groups, hashes[order], subjects[order])[restore]
-    copies = copies[restore]
-
-    sizes = pd.Series(names).value_counts()
+    copies, groups, blocks = found[:-1].reshape(3, -1)
+    hashes, subjects = (table[name].to_numpy(dtype=object) for name in ("pixel_hash", "subject"))
+    names, block_names = (_name(roots, hashes, subjects) for roots in (groups, blocks))
+    known = subjects != ""
+    sizes, block_sizes = pd.Series(names).value_counts(), pd.Series(block_names).value_counts()
     subjects_per_group = pd.Series(subjects[known]).groupby(names[known]).nunique()
-    inferred = sizes.drop(subjects_per_group.index)
     summary = {
         "slices": len(slices),
         "groups": len(sizes),
         "largest_group": int(sizes.max()),
+        "blocks": len(block_sizes),
+        "largest_block": int(block_sizes.max()),
         "known_subjects": int(subjects_per_group.sum()),
         "merged_subjects": int(subjects_per_group[subjects_per_group > 1].sum()),
         "slices_without_subject": int((~known).sum()),
-        "inferred_groups": len(inferred),
+        "inferred_groups": len(sizes) - len(subjects_per_group),
         "distinct_images": len(np.unique(copies)),
-        "blank_slices": int(blank.sum()),
-        "links_refused_for_size": refused,
+        "blank_slices": int(is_blank(prints).sum()),
+        "links_refused_for_size": int(found[-1]),
     }
-    return Grouping(names, copies, prints, summary, names)
+    restore = np.argsort(order)
+    return Grouping(names[restore], copies[restore], prints, summary, block_names[restore])
 
 
-def _link(
-    prints: np.ndarray,
-    hashes: np.ndarray,
-    subjects: np.ndarray,
-    ties: np.ndarray,
-    device: torch.device,
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """Return each row's copy cluster, its group, and how many links were refused for size."""
-    blank, known = is_blank(prints), subjects != ""
-    # All scans have the same blank slices, so those are copies only within a subject, and an
-    # empty one is nobody's.
-    is_empty = np.ptp(prints, axis=1) == 0
-    scope = np.where(is_empty, np.arange(len(prints)), -1), np.where(blank, subjects, "")
-    identical = _first_equal(hashes, *scope)
-    distinct = np.unique(identical[~blank])
-    twins = find_twins(prints[distinct], None, device)
-    pairs = distinct[twins.pairs]
-
-    limit = _size_limit(len(distinct))
-    sets = DisjointSets(identical)
-    sets.join(pairs[twins.is_copy], limit=max(limit, CROWD))
-    copies = sets.roots()
-    sets.join(pairs[~twins.is_copy], limit=max(limit, CROWD))
-    named = np.flatnonzero(known)
-    for column in (subjects, *ties.T):
-        rows = np.flatnonzero(column != "")
-        sets.join(np.stack([rows, rows[_first_equal(column[rows])]], axis=1))
-    if (~known & ~blank).any():
-        images = np.unique(copies[~blank])  # one of each, so that copies take no neighbour's place
-        sets.join(images[find_neighbours(prints[images], device)], limit=limit, apart=named)
-    return copies, sets.roots(), sets.refused_for_size
+def find_copies(query: np.ndarray, reference: np.ndarray, device: torch.device) -> np.ndarray:
+    """Return per query fingerprint the row of an unmoved copy in `reference`, else -1."""
+    prints = np.concatenate([reference, query])
+    shown = np.flatnonzero(~is_blank(prints))
+    twins = find_twins(prints[shown], np.full(len(shown), ""), device)
+    sets = DisjointSets(np.arange(len(prints)))
+    sets.join(shown[twins.pairs[twins.is_copy]])
+    roots = sets.roots()[len(reference) :]
+    return np.where(roots < len(reference), roots, -1)
 
 
-def _size_limit(images: int) -> int:
-    """The most distinct images that a chain may gather: ample for one scan, never a whole set."""
-    if images <= 64:
-        return max(min(images // 2, 16), 1)
-    return min(images // 4, max(images // 20, 256))
+def _find(
+    slices: SliceSet, prints: np.ndarray, order: np.ndarray, device: torch.device
+) -> np.ndarray:
+    """Return, end to end and in `order`: copies, groups, blocks, and the count of links cut."""
+    # OpenCV and kornia are slow to import, and a warm run needs neither.
+    from slicewise_core.splitting.blocks import FEWEST_SLICES, join_look_alikes
+    from slicewise_core.splitting.evidence import Evidence, pixel_blocks
+    from slicewise_core.splitting.linking import link
+    from slicewise_core.splitting.matching.appearance import describe
+
+    evidence = Evidence.of(slices, prints).take(order)
+    copies, groups, refused = link(evidence, device)
+    blocks = DisjointSets(groups)
+    rows = np.flatnonzero(evidence.has_picture())
+    rows = rows[~pd.Index(evidence.hashes[rows]).duplicated()]
+    known = np.isin(groups[rows], groups[evidence.subjects != ""])
+    if len(rows) >= FEWEST_SLICES and not known.all():
+        as_stored = np.argsort(order[rows])  # so that each volume is read once
+        measured = describe(pixel_blocks(slices, order[rows[as_stored]]), device)
+        blocks.join(rows[join_look_alikes(measured[as_stored.argsort()], groups[rows], known)])
+    return np.concatenate([copies, groups, blocks.roots(), [refused]])
 
 
-def _first_equal(*columns: np.ndarray) -> np.ndarray:
-    """Return for each row the first row that has the same value in all the columns."""
-    rows = pd.Series(np.arange(len(columns[0])))
-    return rows.groupby(list(columns)).transform("min").to_numpy(dtype=np.int64)
-
-
-def _name_groups(roots: np.ndarray, hashes: np.ndarray, subjects: np.ndarray) -> np.ndarray:
+def _name(roots: np.ndarray, hashes: np.ndarray, subjects: np.ndarray) -> np.ndarray:
     """Name a group for its first subject, or else for its first image, so that names are stable."""
     known = subjects != ""
     firsts = np.setdiff1d(roots, roots[known])

@@ -5,6 +5,7 @@ import numpy as np
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.splitting.groups import Grouping
 
+_STRAY_SHARE = 0.1
 _RELATIONS = {
     "copies": "a copy or near-copy",
     "subjects": "a slice of the same subject",
@@ -27,6 +28,18 @@ def shares_subject(
     """
     known = slices.table["subject"].ne("").to_numpy()
     return known[rows] & shares_value(grouping.groups, rows, others[known[others]])
+
+
+def free_of_leaks(grouping: Grouping, test: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Mark the `test` rows that share no patient with the `seen` ones.
+
+    Where patients cross often, the split took no care of them, and those that the pixels do not
+    give away cross too. Then a row that shares a block is not free either.
+    """
+    crosses = shares_value(grouping.groups, test, seen)
+    if crosses.sum() > _STRAY_SHARE * len(test):
+        crosses = shares_value(grouping.blocks, test, seen)
+    return ~crosses
 
 
 def crossing(

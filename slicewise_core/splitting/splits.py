@@ -12,12 +12,16 @@ from slicewise_core.splitting.groups import Grouping
 from slicewise_core.splitting.overlap import (
     crossing,
     describe_crossing,
+    free_of_leaks,
     shares_subject,
     shares_value,
 )
 from slicewise_core.splitting.stratify import stratified_parts
 
-_GROUPED = "The split is stratified by class and keeps each patient's slices and copies together."
+# In a given test part: the share of each class that the score without the leak should rest on,
+# and the share of a class's training slices that may be dropped to get there.
+_FREE_SHARE, _MOST_DROPPED = 0.25, 0.5
+_FEWEST_BLOCKS = 5  # per class: enough for three parts of unequal size
 _RANDOM = (
     "This is a random split of slices, as in the papers. One patient can be on both sides, so "
     "the score does not tell how the model does on new patients."
@@ -26,7 +30,19 @@ _RANDOM = (
 
 @dataclass(frozen=True)
 class Split:
-    """Sorted row positions of each part, plain sentences about them, and a JSON-able summary."""
+    """The parts of a set, as sorted row positions.
+
+    Attributes:
+        train: What a model is fitted to.
+        val: What its settings are chosen on.
+        test: What it is scored on.
+        dropped: In no part, since they would leak.
+        notes: Plain sentences about the split.
+        summary: Counts, JSON-able.
+        leak_free: Those of `test` that share no patient, as far as IDs and pixels show, with
+            `train` or `val`. It is all of `test` unless that was given, or drawn at random.
+        units: For every row of the set, the name of what was kept whole: as a rule, its block.
+    """
 
     train: np.ndarray
     val: np.ndarray
@@ -34,6 +50,8 @@ class Split:
     dropped: np.ndarray
     notes: list[str]
     summary: dict[str, Any]
+    leak_free: np.ndarray
+    units: np.ndarray
 
 
 def holdout(
@@ -47,8 +65,9 @@ def holdout(
 ) -> Split:
     """Split once. `val_fraction` is a share of what the test part leaves; 0 means no such part.
 
-    A split column is obeyed. Split folders keep their parts, less the training slices that would
-    leak into them. Only a part that is not given is drawn.
+    A split column and split folders keep their test part, and only a part that is not given is
+    drawn. Folders lose the training slices that are sure to leak. Where hardly any given test
+    slice is free of leaks, some patients' training slices are dropped, so that theirs are.
     """
     _check_fraction("test_fraction", test_fraction)
     draft = _Draft(slices, grouping, val_fraction, grouped, seed)
@@ -65,6 +84,7 @@ def holdout(
             if not len(draft.rows("test")):
                 draft.notes.append("It marks no slice as test, so there is no test part.")
         draft.settle_blanks(blank, "split")
+        draft.free_some_test_rows()
         return draft.finish()
 
     if slices.split_origin == "folders":
@@ -79,11 +99,12 @@ def holdout(
         if grouped:
             draft.drop_leaks_into("test", draft.rows("train", "val"))
             draft.drop_leaks_into("val", draft.rows("train"))
+            draft.free_some_test_rows()
         elif draft.method == "folders":
             draft.notes.append("As in the papers, no training slice is dropped for leaking.")
 
     if draft.method != "folders":
-        draft.notes.append(_GROUPED if grouped else _RANDOM)
+        draft.notes.append(draft.description())
         train = draft.rows("train")
         free = train[~shares_value(draft.units, train, draft.rows("val"))]
         draft.draw("test", free, test_fraction)
@@ -116,19 +137,19 @@ def folds(
             )
         notes = ["The manifest's fold column is obeyed."]
     else:
-        whole = _Draft(slices, grouping, val_fraction, grouped, seed)
+        whole = _Draft(slices, grouping, val_fraction, grouped, seed, n_folds)
         _check_fold_count(whole.labels, whole.units, n_folds, "patient" if grouped else "slice")
         fold_of_row = stratified_parts(whole.labels, whole.units, [1] * n_folds, whole.rng).astype(
             str
         )
         names = [str(number) for number in range(n_folds)]
-        notes = [_GROUPED if grouped else _RANDOM]
+        notes = [whole.description()]
         if slices.split_origin != "none":
             notes.append("Cross-validation pools all slices and ignores the given split.")
 
     splits = {}
     for name in names:
-        draft = _Draft(slices, grouping, val_fraction, grouped, seed)
+        draft = _Draft(slices, grouping, val_fraction, grouped, seed, len(names))
         draft.notes += notes
         draft.parts[fold_of_row == name] = "test"
         if has_column:
@@ -142,7 +163,13 @@ class _Draft:
     """A split in the making. Every row starts in `train`; `units` are what must stay whole."""
 
     def __init__(
-        self, slices: SliceSet, grouping: Grouping, val_fraction: float, grouped: bool, seed: int
+        self,
+        slices: SliceSet,
+        grouping: Grouping,
+        val_fraction: float,
+        grouped: bool,
+        seed: int,
+        n_folds: int = 0,
     ) -> None:
         _check_fraction("val_fraction", val_fraction)
         self.slices, self.grouping = slices, grouping
@@ -154,12 +181,29 @@ class _Draft:
                 f"Every slice has the class {self.classes[0]!r}, and training needs two or more. "
                 "Give the folder that holds the class folders, or name the right label column."
             )
-        self.units = grouping.groups if grouped else np.arange(len(slices))
+        self.units = np.arange(len(slices))
+        self.scarce: list[str] = []
+        if grouped:
+            self.units, self.scarce = _units(self.labels, grouping, max(n_folds, _FEWEST_BLOCKS))
         self.parts = np.full(len(slices), "train", dtype=object)
         self.rng = np.random.default_rng(seed)
         self.method = "grouped" if grouped else "random"
         self.notes: list[str] = []
-        self.dropped = {"copies": 0, "subjects": 0, "unassigned": 0}
+        self.dropped = {"copies": 0, "subjects": 0, "unassigned": 0, "patients": 0}
+
+    def description(self) -> str:
+        """Say what a drawn split keeps whole, and no more than is known."""
+        if not self.grouped:
+            return _RANDOM
+        unknown = int((self.slices.table["subject"] == "").sum())
+        if not unknown:
+            return "The split is stratified by class, and keeps each subject ID on one side."
+        return (
+            f"The split is stratified by class. {unknown:,} of the {len(self.slices):,} slices "
+            "have no subject ID, so it keeps copies, neighbouring slices and look-alikes together, "
+            f"in {len(set(self.units)):,} blocks. Pixels can miss some slices of a patient: give "
+            "IDs if you have them."
+        )
 
     def rows(self, *parts: str) -> np.ndarray:
         return np.flatnonzero(np.isin(self.parts, parts))
@@ -178,12 +222,38 @@ class _Draft:
             self.notes.append(f"{what} dropped from training: {len(rows):,}.")
 
     def drop_leaks_into(self, part: str, rows: np.ndarray) -> None:
-        """Drop what is sure to leak. An inferred patient is a guess, so it is only reported."""
+        """Drop what is sure to leak, which an inferred patient is not."""
         held = self.rows(part)
         copied = shares_value(self.grouping.copies, rows, held)
         related = shares_subject(self.slices, self.grouping, rows, held) & ~copied
         self.drop(rows[copied], "copies", f"Copies and near-copies of {part} images")
         self.drop(rows[related], "subjects", f"Slices of subjects in the {part} folder")
+
+    def free_some_test_rows(self) -> None:
+        """Drop the training slices of some blocks, if too few test rows are free of leaks."""
+        test, seen = self.rows("test"), self.rows("train", "val")
+        if not self.grouped or not len(test):
+            return
+        classes = pd.factorize(self.labels)[0]
+
+        def count(rows: np.ndarray) -> np.ndarray:
+            return np.bincount(classes[rows], minlength=len(self.classes))
+
+        is_free = free_of_leaks(self.grouping, test, seen)
+        wanted = _FREE_SHARE * count(test) - count(test[is_free])
+        spare = _MOST_DROPPED * count(seen)
+        blocks = self.grouping.blocks
+        leaking, learned = (
+            pd.Series(rows).groupby(blocks[rows]) for rows in (test[~is_free], seen)
+        )
+        chosen = []
+        for block in self.rng.permutation(sorted(leaking.groups)) if (wanted > 0).any() else []:
+            gain, cost = (count(rows.get_group(block).to_numpy()) for rows in (leaking, learned))
+            if gain[wanted > 0].any() and (cost <= spare).all():
+                chosen.append(block)
+                wanted, spare = wanted - gain, spare - cost
+        what = "So that some test patients are new to the model, their slices"
+        self.drop(seen[pd.Index(blocks[seen]).isin(chosen)], "patients", what)
 
     def settle_blanks(self, blank: np.ndarray, column: str) -> None:
         blank = blank[self.parts[blank] == "train"]
@@ -204,17 +274,27 @@ class _Draft:
         if self.val_fraction and not len(rows["val"]):
             self.notes.append(f"There are too few patients for a validation part{where}.")
 
-        crossed = crossing(self.slices, self.grouping, rows["test"], self.rows("train", "val"))
+        if self.scarce:
+            self.notes.append(
+                f"Too few patients of {', '.join(map(repr, self.scarce))} look unlike each other "
+                "to fill every part, so look-alikes among them can be on both sides."
+            )
+
+        test, seen = rows["test"], self.rows("train", "val")
+        leak_free = test[free_of_leaks(self.grouping, test, seen)]
+        crossed = crossing(self.slices, self.grouping, test, seen)
         summary = {
             "method": self.method,
             "grouped": self.grouped,
             "slices": {part: len(held) for part, held in rows.items()},
             "groups": {part: len(set(self.grouping.groups[held])) for part, held in rows.items()},
+            "blocks": {part: len(set(self.grouping.blocks[held])) for part, held in rows.items()},
             "dropped": self.dropped,
+            "leak_free": len(leak_free),
             "crossing": crossed,
         }
-        notes = self.notes + describe_crossing(crossed, len(rows["test"]))
-        return Split(rows["train"], rows["val"], rows["test"], rows["dropped"], notes, summary)
+        notes = self.notes + describe_crossing(crossed, len(test))
+        return Split(**rows, notes=notes, summary=summary, leak_free=leak_free, units=self.units)
 
     def _missing(self, rows: np.ndarray) -> str:
         return ", ".join(map(repr, sorted(set(self.classes) - set(self.labels[rows]))))
@@ -232,6 +312,15 @@ class _Draft:
             f"The training part{where} has no slice of {missing}. Check the spelling of the "
             "class, add training slices of it, or remove it."
         )
+
+
+def _units(labels: np.ndarray, grouping: Grouping, fewest: int) -> tuple[np.ndarray, list[str]]:
+    """Return what stays whole, and the classes that have too few blocks, and so get groups."""
+    table = pd.DataFrame({"blocks": grouping.blocks, "groups": grouping.groups})
+    counts = table.groupby(labels).nunique()
+    scarce = counts.index[counts["blocks"] < counts["groups"].clip(upper=fewest)].tolist()
+    is_undone = table["blocks"].isin(table["blocks"][np.isin(labels, scarce)])
+    return np.where(is_undone, grouping.groups, grouping.blocks), scarce
 
 
 def _check_fraction(name: str, fraction: float) -> None:

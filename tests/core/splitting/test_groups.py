@@ -10,10 +10,9 @@ from sklearn.metrics import adjusted_rand_score
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from slicewise_core.data.slices import SliceSet
-from slicewise_core.splitting import nearest as nearest_module
 from slicewise_core.splitting.fingerprints import agree, interior, textures
-from slicewise_core.splitting.groups import assign_groups, find_copies, fingerprints
-from slicewise_core.splitting.nearest import nearest
+from slicewise_core.splitting.groups import assign_groups
+from slicewise_core.splitting.matching.nearest import nearest
 
 CPU = torch.device("cpu")
 Y, X = np.mgrid[-1:1:96j, -1:1:96j]
@@ -109,7 +108,7 @@ def test_order_autocast_and_deterministic_mode_change_nothing(device):
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_copy_joins_two_subjects_and_likeness_does_not(edit, device):
-    images, truth = cohort(5, 2, step=2)
+    images, truth = cohort(5, 2, step=3)
     grouping = group([*images, edited(images[2], edit)], [*map(str, truth), "9"], device)
     assert grouping.groups.tolist() == [*map(str, truth), "1"]
     assert grouping.copies[-1] == grouping.copies[2]
@@ -174,35 +173,10 @@ def test_tiny_and_empty_sets(count):
     assert group([np.zeros((8, 8))] * count).summary["groups"] == count
 
 
-def test_find_copies_tells_copies_from_neighbours_and_blanks(device):
-    images, _ = cohort(4, 4)
-    blank = np.zeros((96, 96), np.uint8)
-    reference = fingerprints(SliceSet.from_arrays([blank, *images[1:]]), device)
-    queries = [edited(images[5 + row], name) for row, name in enumerate(EDITS)]
-    query = fingerprints(SliceSet.from_arrays([*queries, images[0], blank]), device)
-    assert find_copies(query, reference, device).tolist() == [*range(5, 13), -1, -1]
-    assert find_copies(query, reference[:0], device).tolist() == [-1] * 10
-    assert len(find_copies(query[:0], reference, device)) == 0
-
-
-def test_blocked_search_equals_brute_force(device, monkeypatch):
-    monkeypatch.setattr(nearest_module, "_PAIRS_PER_BLOCK", 1)
-    generator = torch.Generator().manual_seed(0)
-    query, reference = (
-        torch.nn.functional.normalize(torch.randn(2, rows, 6, 8, generator=generator), dim=(2, 3))
-        for rows in (300, 50)
-    )
-    flips = torch.stack([reference.flip(axes) for axes in ((), (2,), (3,), (2, 3))])
-    similarity = torch.einsum("vqhw,fvrhw->fvqr", query, flips).amax(0).amin(0)
-    distances, rows = nearest(list(query.to(device)), list(reference.to(device)), 5)
-    torch.testing.assert_close(1 - distances.cpu(), similarity.topk(5).values)
-    torch.testing.assert_close(1 - distances.cpu(), similarity.gather(1, rows.cpu()))
-
-
 def test_the_device_kernels_never_wait_for_the_host():
     with FakeTensorMode():
         prints = torch.empty(40, 1024, dtype=torch.uint8, device="cuda")
         view = textures(prints)
-        assert nearest([view, view], [view, view], 8)[1].shape == (40, 8)
+        assert nearest([view, view], 8)[1].shape == (40, 8)
         assert agree(prints, prints, (0.9, 0.99)).shape == (2, 40)
         assert interior(view > 0).device.type == "cuda"

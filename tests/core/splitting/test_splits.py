@@ -113,7 +113,7 @@ def leaky(origin):
 def test_folders_keep_their_test_part_and_drop_what_surely_leaks():
     split = split_once(leaky("folders"))
     assert (split.test.tolist(), split.dropped.tolist()) == ([0, 1, 2, 3], [4, 5])
-    assert split.summary["dropped"] == {"copies": 1, "subjects": 1, "unassigned": 0}
+    assert split.summary["dropped"] == {"copies": 1, "subjects": 1, "unassigned": 0, "patients": 0}
     assert split.summary["crossing"] == {"copies": 0, "subjects": 0, "inferred": 1}
     assert len(split.val) == 2
     assert len(split_once(leaky("folders"), grouped=False).dropped) == 0
@@ -129,8 +129,9 @@ def test_a_given_val_folder_is_kept_and_sealed():
 
 
 def test_a_split_column_is_obeyed_and_its_leaks_are_told():
-    split = split_once(leaky("column"), val_fraction=0)
+    split = split_once(leaky("column"), val_fraction=0, grouped=False)
     assert (split.test.tolist(), split.train.tolist()) == ([0, 1, 2, 3], list(range(4, 12)))
+    assert split.leak_free.tolist() == [3]
     assert split.summary["crossing"] == {"copies": 1, "subjects": 1, "inferred": 1}
     assert sum("1 of the 4 test slices" in note for note in split.notes) == 3
 

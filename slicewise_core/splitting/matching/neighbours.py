@@ -11,7 +11,7 @@ import torch
 
 from slicewise_core.splitting.disjoint_sets import DisjointSets
 from slicewise_core.splitting.fingerprints import interior, silhouettes, textures, unit_length
-from slicewise_core.splitting.nearest import nearest
+from slicewise_core.splitting.matching.nearest import nearest
 
 _CANDIDATES = 48
 # Per round: which nearest run stands for the strangers, and the share of its distance that a link
@@ -43,7 +43,7 @@ def _candidates(prints: np.ndarray, device: torch.device) -> pd.DataFrame:
         whole = textures(torch.tensor(prints, device=device))
         # Strangers can share an outline, or in registered scans a level's anatomy, seldom both.
         inner = unit_length(whole * interior(silhouettes(prints, device)))
-        found = nearest([whole, inner], [whole, inner], _CANDIDATES + 1)
+        found = nearest([whole, inner], _CANDIDATES + 1)
     distances, rows = (result.cpu().numpy() for result in found)
     candidates = pd.DataFrame(
         {

@@ -1,0 +1,1 @@
+"""Finding pairs of slices that show one picture or one head."""
