@@ -1,130 +1,186 @@
-"""Measure patient grouping on a manifest whose subjects are known, by hiding them.
+"""Measure groups and blocks on a manifest whose subjects are known, by hiding them.
 
     python scripts/check_grouping.py path/to/manifest.csv
 
-The subsamples assume that the manifest lists each subject's slices in their order in the scan.
+Every slice is treated as a loose picture, whatever file it came from.
 """
 
 import argparse
-import io
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pandas as pd
 import torch
-from PIL import Image, ImageOps
 from sklearn.metrics import pair_confusion_matrix
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.preprocessing import scale
+from sklearn.svm import SVC
 
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.devices import default_device
-from slicewise_core.splitting.groups import Grouping, assign_groups, find_copies, fingerprints
-from slicewise_core.splitting.splits import folds
+from slicewise_core.features.fesae import FESAEFeatures
+from slicewise_core.splitting.groups import Grouping, assign_groups
+from slicewise_core.splitting.stratify import stratified_parts
+
+Random = np.random.Generator
+REPEATS = 6
+ORIGINALS, COPIES = 200, 4
 
 
-def as_jpeg(image: Image.Image, quality: int) -> Image.Image:
-    content = io.BytesIO()
-    image.save(content, format="JPEG", quality=quality)
-    return Image.open(content)
+def move(
+    image: np.ndarray, rng: Random, turn: float, shift: float, zoom: float, shear: float, fill: int
+) -> np.ndarray:
+    """Flip either way, then apply a random affine map within these limits."""
+    height, width = image.shape
+    centre = np.array([width, height]) / 2
+    warp = cv2.getRotationMatrix2D((0, 0), rng.uniform(-turn, turn), 1)[:, :2]
+    warp = warp @ (np.eye(2) + rng.uniform(-1, 1, (2, 2)) * [[zoom, shear], [shear, zoom]])
+    offset = centre - warp @ centre + 2 * centre * rng.uniform(-shift, shift, 2)
+    flipped = image[:: rng.choice([1, -1]), :: rng.choice([1, -1])].copy()
+    return cv2.warpAffine(flipped, np.c_[warp, offset], (width, height), borderMode=fill)
 
 
-EDITS: dict[str, Callable[[Image.Image], Image.Image]] = {
-    "JPEG, quality 30": lambda image: as_jpeg(image, 30),
-    "half size, JPEG": lambda image: as_jpeg(image.reduce(2), 75),
-    "stretched to 300 × 200": lambda image: image.resize((300, 200)),
-    "mirrored": ImageOps.mirror,
-    "upside down": ImageOps.flip,
-    "1.3 times as bright": lambda image: image.point(lambda level: min(1.3 * level, 255)),
-    "twice as bright": lambda image: image.point(lambda level: min(2 * level, 255)),
-    "gamma 0.6": lambda image: image.point(lambda level: 255 * (level / 255) ** 0.6),
+def crop(image: np.ndarray, rng: Random) -> np.ndarray:
+    top, bottom, left, right = (rng.uniform(0, 0.12, 4) * len(image)).astype(int)
+    return image[top : image.shape[0] - bottom, left : image.shape[1] - right]
+
+
+def jpeg(image: np.ndarray, quality: int) -> np.ndarray:
+    content = cv2.imencode(".jpg", as_bytes(image), [cv2.IMWRITE_JPEG_QUALITY, quality])[1]
+    return np.asarray(cv2.imdecode(content, cv2.IMREAD_GRAYSCALE))
+
+
+def as_bytes(image: np.ndarray) -> np.ndarray:
+    return image.clip(0, 255).astype(np.uint8)
+
+
+def like_keras(image: np.ndarray, rng: Random) -> np.ndarray:
+    moved = move(image, rng, 30, 0.15, 0.15, 0.1, cv2.BORDER_REPLICATE)
+    return jpeg(moved * rng.uniform(0.3, 1.2), 75)
+
+
+def like_roboflow(image: np.ndarray, rng: Random) -> np.ndarray:
+    stretched = cv2.resize(crop(np.rot90(image, rng.integers(4)), rng), (416, 416))
+    moved = move(stretched, rng, 15, 0, 0, 0.15, cv2.BORDER_CONSTANT)
+    toned = cv2.GaussianBlur(255 * (moved / 255) ** rng.uniform(0.75, 1.3), (0, 0), 1)
+    is_speck = rng.random(toned.shape) < rng.uniform(0, 0.03)
+    return jpeg(np.where(is_speck, rng.choice([0, 255], toned.shape), toned), 85)
+
+
+def like_albumentations(image: np.ndarray, rng: Random) -> np.ndarray:
+    moved = move(image, rng, 180, 0.06, 0.1, 0, cv2.BORDER_REFLECT_101)
+    toned = cv2.createCLAHE(2).apply(moved) if rng.random() < 0.3 else moved
+    noise = rng.normal(rng.uniform(-25, 25), rng.uniform(0, 8), moved.shape)
+    return as_bytes(toned * rng.uniform(0.8, 1.2) + noise)
+
+
+def resaved(image: np.ndarray, rng: Random) -> np.ndarray:
+    side = int(rng.integers(128, 300))
+    return jpeg(cv2.resize(crop(image, rng), (side, side)), int(rng.integers(30, 70)))
+
+
+STYLES: dict[str, Callable[[np.ndarray, Random], np.ndarray]] = {
+    "like Keras": like_keras,
+    "like Roboflow": like_roboflow,
+    "like Albumentations": like_albumentations,
+    "cropped and saved again": resaved,
 }
 
 
-def hide_subjects(slices: SliceSet, rows: np.ndarray) -> SliceSet:
-    hidden = slices.subset(rows)
-    hidden.table[["path", "subject", "split", "fold"]] = ""
-    return hidden
+def group(images: np.ndarray | list[np.ndarray]) -> Grouping:
+    return assign_groups(SliceSet.from_arrays(list(images)), default_device())
 
 
-def check_pairs(slices: SliceSet, device: torch.device, rng: np.random.Generator) -> None:
-    subjects = slices.table["subject"]
-    position = subjects.groupby(subjects).cumcount()
-    samples = {
-        "all slices": position >= 0,
-        "every second slice": position % 2 == 0,
-        "every third slice": position % 3 == 0,
-        "every fourth slice": position % 4 == 0,
-        "two slices each": position < 2,
-        "one slice each": position == 0,
-        "a random half": rng.random(len(slices)) < 0.5,
-        "ten subjects": subjects.isin(rng.permutation(subjects.unique())[:10]),
-    }
-    results = {}
-    for name, chosen in samples.items():
-        rows = rng.permutation(np.flatnonzero(chosen))
-        start = time.process_time()
-        groups = assign_groups(hide_subjects(slices, rows), device).groups
-        seconds = time.process_time() - start
-        (_, false), (missed, found) = pair_confusion_matrix(subjects.iloc[rows], groups)
-        results[name] = {
-            "slices": len(rows),
-            "subjects": subjects.iloc[rows].nunique(),
-            "groups": len(set(groups)),
-            "precision": found / (found + false) if found else np.nan,
-            "recall": found / (found + missed) if found + missed else np.nan,
-            "CPU seconds": seconds,
-        }
-    print(pd.DataFrame.from_dict(results, orient="index").round(3).to_string(), end="\n\n")
+def pairs(truth: np.ndarray, found: np.ndarray) -> str:
+    (_, false), (missed, right) = pair_confusion_matrix(truth, found)
+    return f"precision {right / max(right + false, 1):.3f}, recall {right / (right + missed):.3f}"
 
 
-def check_random_labels(
-    hidden: SliceSet, subjects: pd.Series, grouping: Grouping, rng: np.random.Generator
-) -> None:
+def fesae_kernel(images: np.ndarray) -> np.ndarray:
+    extractor = FESAEFeatures()
+    features = torch.cat([extractor(batch) for batch in torch.tensor(images[:, None]).split(64)])
+    return rbf_kernel(scale(features.double().numpy()))
+
+
+def accuracy(kernel: np.ndarray, labels: np.ndarray, units: np.ndarray, seed: int) -> float:
+    """Of an SVM, over five folds that keep `units` whole."""
+    folds, right = stratified_parts(labels, units, [1] * 5, np.random.default_rng(seed)), 0
+    for fold in range(5):
+        train, test = folds != fold, folds == fold
+        model = SVC(C=10, kernel="precomputed").fit(kernel[np.ix_(train, train)], labels[train])
+        right += (model.predict(kernel[np.ix_(test, train)]) == labels[test]).sum()
+    return right / len(labels)
+
+
+def check_scores(images: np.ndarray, labels: np.ndarray, subjects: np.ndarray) -> None:
     """With a coin toss per patient as the label, any score above 50% is a leak."""
-    codes, names = pd.factorize(subjects)
-    labels = rng.choice(["heads", "tails"], len(names))[codes]
-    hidden.table["label"] = labels
-    features = grouping.fingerprints.astype(np.float32)
-    for grouped in (True, False):
-        right = 0
-        splits = folds(hidden, grouping, n_folds=5, val_fraction=0, grouped=grouped, seed=0)
-        for split in splits.values():
-            model = KNeighborsClassifier(1).fit(features[split.train], labels[split.train])
-            right += (model.predict(features[split.test]) == labels[split.test]).sum()
-        print(f"Random labels, 1-NN, grouped={grouped}: {right / len(labels):.1%}")
+    start = time.process_time()
+    grouping = group(images)
+    print(f"{len(images):,} slices grouped in {time.process_time() - start:.0f} CPU seconds")
+    kernel, coins = fesae_kernel(images), np.arange(subjects.max() + 1) % 2
+    for name, units in (
+        ("IDs", subjects),
+        ("groups", grouping.groups),
+        ("blocks", grouping.blocks),
+    ):
+        scores = [
+            [
+                accuracy(kernel, target, units, seed)
+                for target in (labels, np.random.default_rng(seed).permutation(coins)[subjects])
+            ]
+            for seed in range(REPEATS)
+        ]
+        true, tossed = np.mean(scores, axis=0)
+        print(
+            f"{len(set(units)):,} {name}: {pairs(subjects, units)}; "
+            f"true labels {true:.1%}, tossed {tossed:.1%}"
+        )
 
 
-def check_copies(
-    slices: SliceSet, prints: np.ndarray, device: torch.device, rng: np.random.Generator
-) -> None:
-    rows = rng.permutation(len(slices))[:200]
-    images = [Image.fromarray(pixels[0]) for pixels in slices.pixels(rows)]
-    for name, edit in EDITS.items():
-        edited = SliceSet.from_arrays([np.asarray(edit(image)) for image in images])
-        found = find_copies(fingerprints(edited, device), prints, device)
-        print(f"Copies found, {name}: {(found == rows).mean():.1%}")
-    mistaken = find_copies(prints[rows], np.delete(prints, rows, axis=0), device) >= 0
-    print(f"Other slices taken for copies: {mistaken.mean():.1%}")
+def check_lone_slices(images: np.ndarray, labels: np.ndarray, subjects: np.ndarray) -> None:
+    scores = []
+    for seed in range(REPEATS):
+        rows = pd.Series(subjects).sample(frac=1, random_state=seed).drop_duplicates().index
+        kernel, blocks = fesae_kernel(images[rows]), group(images[rows]).blocks
+        scores += [
+            [accuracy(kernel, labels[rows], units, split) for units in (subjects[rows], blocks)]
+            for split in range(REPEATS)
+        ]
+    by_id, by_block = np.mean(scores, axis=0)
+    print(f"One slice of each patient: {by_id:.1%} by ID, {by_block:.1%} by block")
+
+
+def check_copies(images: np.ndarray, subjects: np.ndarray, rng: Random) -> None:
+    """Augment the slice of each patient that shows the most tissue."""
+    tissue = pd.Series((images > 20).sum(axis=(1, 2)))
+    originals = images[tissue.groupby(subjects).idxmax()[:ORIGINALS]]
+    truth = np.arange(len(originals)).repeat(COPIES)
+    for name, style in STYLES.items():
+        grouping = group([style(originals[number], rng) for number in truth])
+        print(
+            f"{name}: copies {pairs(truth, grouping.copies)}; groups {pairs(truth, grouping.groups)}"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", type=Path)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--sequence", help="of a manifest that has several; else the first")
     arguments = parser.parse_args()
-    slices, device = SliceSet.open(arguments.manifest), default_device()
+    slices = SliceSet.open(arguments.manifest).channel(arguments.sequence)
     if slices.table["subject"].eq("").any():
         parser.error("every row of the manifest needs a subject")
-    rng = np.random.default_rng(arguments.seed)
+    images = slices.pixels(np.arange(len(slices)))[:, 0]
+    labels, subjects = (pd.factorize(slices.table[name])[0] for name in ("label", "subject"))
 
-    check_pairs(slices, device, rng)
-    hidden = hide_subjects(slices, np.arange(len(slices)))
-    grouping = assign_groups(hidden, device)
-    check_random_labels(hidden, slices.table["subject"], grouping, rng)
-    check_copies(slices, grouping.fingerprints, device, rng)
-    print("Known subjects merged:", assign_groups(slices, device).summary["merged_subjects"])
+    check_scores(images, labels, subjects)
+    check_lone_slices(images, labels, subjects)
+    check_copies(images, subjects, np.random.default_rng(0))
+    merged = assign_groups(slices, default_device()).summary["merged_subjects"]
+    print("Known subjects merged:", merged)
 
 
 if __name__ == "__main__":

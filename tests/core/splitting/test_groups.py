@@ -5,39 +5,16 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
-from scipy.ndimage import gaussian_filter
 from sklearn.metrics import adjusted_rand_score
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from slicewise_core.data.phantoms import write_phantoms
 from slicewise_core.data.slices import SliceSet
+from slicewise_core.splitting import linking
 from slicewise_core.splitting.fingerprints import agree, interior, textures
 from slicewise_core.splitting.groups import assign_groups
 from slicewise_core.splitting.matching.nearest import nearest
-
-CPU = torch.device("cpu")
-Y, X = np.mgrid[-1:1:96j, -1:1:96j]
-RADIUS = np.hypot(Y / 0.9, X / 0.75)
-
-
-def scan(seed, count, step=1):
-    """Slices of a head that has everyone's outline, as if registered, and a texture of its own."""
-    noise = np.random.default_rng(seed).normal(size=(count * step, 96, 96))
-    texture = gaussian_filter(noise, (1.5, 2, 2), mode="constant")[::step]
-    brain = 120 + 35 * texture / texture.std()
-    return list(
-        np.select([RADIUS < 0.88, RADIUS < 1], [brain, 230], 0).clip(0, 255).astype(np.uint8)
-    )
-
-
-def cohort(patients, count, step=1):
-    images = [image for seed in range(patients) for image in scan(seed, count, step)]
-    return images, np.repeat(np.arange(patients), count)
-
-
-def group(images, subjects="", device=CPU):
-    slices = SliceSet.from_arrays(images)
-    slices.table["subject"] = subjects
-    return assign_groups(slices, device)
+from tests.core.splitting.heads import CPU, X, Y, augment, cohort, group, scan
 
 
 def as_jpeg(image):
@@ -103,6 +80,7 @@ def test_order_autocast_and_deterministic_mode_change_nothing(device):
     finally:
         torch.use_deterministic_algorithms(False)
     assert shuffled.groups.tolist() == expected.groups[order].tolist()
+    assert shuffled.blocks.tolist() == expected.blocks[order].tolist()
     assert shuffled.copies.tolist() == expected.copies[order].tolist()
 
 
@@ -114,6 +92,49 @@ def test_a_copy_joins_two_subjects_and_likeness_does_not(edit, device):
     assert grouping.copies[-1] == grouping.copies[2]
     assert grouping.summary["distinct_images"] == len(images)
     assert grouping.summary["merged_subjects"] == 2
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_augmented_copies_are_found_and_strangers_are_not(seed):
+    rng = np.random.default_rng(seed)
+    images, truth = cohort(12, 1)
+    grouping = group([augment(image, rng) for _ in range(4) for image in images])
+    assert adjusted_rand_score(np.tile(truth, 4), grouping.copies) == 1
+
+
+def test_many_copies_of_few_pictures_are_not_cut_like_a_chain():
+    rng = np.random.default_rng(0)
+    images = [augment(image, rng) for image in cohort(2, 1)[0] for _ in range(40)]
+    assert adjusted_rand_score(np.repeat([0, 1], 40), group(images).copies) == 1
+
+
+def test_an_augmented_copy_joins_two_subjects():
+    images, _ = cohort(4, 1)
+    copy = augment(images[1], np.random.default_rng(0))
+    assert group([*images, copy], list("abcde")).groups.tolist() == list("abcdb")
+
+
+def test_sequences_and_visits_of_a_head_are_one_group_and_registered_strangers_are_not(device):
+    volumes = [np.stack(scan(seed, 6)) for seed in range(12)]
+    inverted = np.where(volumes[0] > 0, 255 - volumes[0], 0).astype(np.uint8)
+    turned = np.stack([np.asarray(Image.fromarray(image).rotate(9)) for image in volumes[1][1:]])
+    slices = SliceSet.from_arrays([*volumes, inverted, turned])
+    grouping = assign_groups(slices, device)
+    first_rows = slices.table.drop_duplicates("scan").index
+    assert adjusted_rand_score([*range(12), 0, 1], grouping.groups[first_rows]) == 1
+    assert grouping.summary["known_subjects"] == 0
+
+
+def test_a_second_run_reads_the_cache_and_a_new_id_is_not_ignored(tmp_path, monkeypatch):
+    slices = SliceSet.open(write_phantoms(tmp_path, subjects=3, slices=4))
+    first = assign_groups(slices, CPU)
+    assert first.summary["distinct_images"] == len(slices)
+    slices.table["subject"] = "one"
+    assert set(assign_groups(slices, CPU).groups) == {"one"}
+
+    monkeypatch.setattr(linking, "link", None)
+    again = assign_groups(SliceSet.open(tmp_path / "manifest.csv"), CPU)
+    assert (again.groups.tolist(), again.summary) == (first.groups.tolist(), first.summary)
 
 
 def test_copies_do_not_take_the_places_of_neighbours():

@@ -11,7 +11,7 @@ from slicewise_core.splitting.groups import Grouping
 from slicewise_core.splitting.splits import folds, holdout
 
 
-def make(labels, groups, *, copies=None, origin="none", **columns):
+def make(labels, groups, *, copies=None, blocks=None, origin="none", **columns):
     table = pd.DataFrame({"label": list(labels), "subject": "", "split": "", "fold": "", **columns})
     names = np.array([str(name) for name in groups], dtype=object)
     grouping = Grouping(
@@ -19,7 +19,7 @@ def make(labels, groups, *, copies=None, origin="none", **columns):
         np.arange(len(table)) if copies is None else np.array(copies),
         np.empty((len(table), 0), np.uint8),
         {},
-        names,
+        names if blocks is None else np.array([str(name) for name in blocks], dtype=object),
     )
     return SliceSet(table, [], ReadOptions(), origin), grouping
 
@@ -65,6 +65,50 @@ def test_uneven_groups_with_mixed_labels_stay_whole(seed):
         assert sum(len(set(groups[rows])) for rows in parts) == 30
         assert all(set(labels[rows]) == set("abcd") for rows in parts)
     assert sorted(np.concatenate([s.test for s in by_fold.values()])) == list(range(len(groups)))
+
+
+def test_blocks_stay_whole_in_every_part():
+    blocks = np.arange(120) // 4
+    data = make(np.repeat(list("ab"), 60), np.arange(120), blocks=blocks)
+    for split in [split_once(data), *split_folds(data).values()]:
+        assert sum(len(set(blocks[rows])) for rows in (split.train, split.val, split.test)) == 30
+        assert split.leak_free.tolist() == split.test.tolist()
+        assert "no subject ID" in split.notes[0]
+
+
+def test_a_class_with_too_few_blocks_is_split_by_group_and_says_so():
+    blocks = [*np.arange(40) // 4, *["alike"] * 5]
+    data = make("a" * 40 + "b" * 5, np.arange(45), blocks=blocks)
+    for split in split_folds(data).values():
+        assert counts(data, split.test) == {"a": 8, "b": 1}
+        assert len({blocks[row] for row in split.test}) == 3
+        assert "Too few patients of 'b'" in split.notes[-1]
+
+
+@pytest.mark.parametrize("origin", ["folders", "column"])
+def test_a_test_part_that_leaks_throughout_gets_some_new_patients(origin):
+    groups = np.arange(200) // 5
+    parts = (["train"] * 4 + ["test"]) * 40
+    data = make(np.repeat(list("ab"), 100), groups, split=parts, origin=origin)
+    split = split_once(data)
+    assert split.test.tolist() == list(range(4, 200, 5))
+    assert counts(data, split.leak_free) == {"a": 5, "b": 5}
+    assert set(groups[split.leak_free]) == set(groups[split.dropped])
+    assert not set(groups[split.leak_free]) & set(groups[[*split.train, *split.val]])
+    assert len(split_once(data, grouped=False).dropped) == 0
+
+
+def test_look_alikes_count_against_a_given_test_part_only_if_its_patients_often_cross():
+    parts, blocks = ["test"] * 20 + ["train"] * 20, [*range(20), *range(10), *range(30, 40)]
+
+    def free(crossing):
+        groups = [*range(20), *range(crossing), *range(20 + crossing, 40)]
+        split = split_once(make("ab" * 20, groups, blocks=blocks, split=parts, origin="column"))
+        assert len(split.dropped) == 0
+        return split.leak_free.tolist()
+
+    assert free(1) == list(range(1, 20))
+    assert free(5) == list(range(10, 20))
 
 
 def test_the_seed_decides_and_the_row_order_does_not():
