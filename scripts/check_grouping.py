@@ -160,9 +160,8 @@ def check_copies(images: np.ndarray, subjects: np.ndarray, rng: Random) -> None:
     truth = np.arange(len(originals)).repeat(COPIES)
     for name, style in STYLES.items():
         grouping = group([style(originals[number], rng) for number in truth])
-        print(
-            f"{name}: copies {pairs(truth, grouping.copies)}; groups {pairs(truth, grouping.groups)}"
-        )
+        copies, groups = pairs(truth, grouping.copies), pairs(truth, grouping.groups)
+        print(f"{name}: copies {copies}; groups {groups}")
 
 
 def main() -> None:

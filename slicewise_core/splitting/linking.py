@@ -9,7 +9,7 @@ import torch
 from slicewise_core.splitting.disjoint_sets import DisjointSets
 from slicewise_core.splitting.evidence import Evidence
 from slicewise_core.splitting.fingerprints import is_blank
-from slicewise_core.splitting.matching.alignment import likeness_unmoved
+from slicewise_core.splitting.matching.alignment import likeness_under_flips
 from slicewise_core.splitting.matching.augmented import find_augmented
 from slicewise_core.splitting.matching.copies import CROWD, find_twins
 from slicewise_core.splitting.matching.neighbours import find_neighbours
@@ -83,7 +83,7 @@ def first_equal(*columns: np.ndarray) -> np.ndarray:
 
 def _closer_look(first: np.ndarray | None, second: np.ndarray | None) -> float:
     """The likeness of two slices whose fingerprints match, which an outline alone can cause."""
-    return 1.0 if first is None or second is None else likeness_unmoved(first, second)
+    return 1.0 if first is None or second is None else likeness_under_flips(first, second)
 
 
 def _rows_to_align(evidence: Evidence, identical: np.ndarray) -> np.ndarray:

@@ -71,14 +71,14 @@ def align(
         return None
     if not _is_plausible(warp):
         return None
-    return Fit(_likeness(first, *_lay(second, warp)), inliers, _movement(warp, len(first)))
+    return Fit(likeness(first, *_lay(second, warp)), inliers, _movement(warp, len(first)))
 
 
-def likeness_unmoved(first: np.ndarray, second: np.ndarray) -> float:
-    """The `Fit.likeness` of two pictures as they lie, under the flip that suits them best."""
+def likeness_under_flips(first: np.ndarray, second: np.ndarray) -> float:
+    """The `likeness` of two pictures under the flip that suits them best."""
     detail, other = even_contrast(first), even_contrast(second)
     axes = max([(), (0,), (1,), (0, 1)], key=lambda axes: (detail * np.flip(other, axes)).sum())
-    return _likeness(first, np.flip(second, axes), np.ones(first.shape, dtype=bool))
+    return likeness(first, np.flip(second, axes))
 
 
 def _from_points(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray | None, int]:
@@ -117,10 +117,15 @@ def _lay(image: np.ndarray, warp: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return laid, cv2.warpAffine(ones, warp, size, flags=cv2.INTER_NEAREST | inverse) > 0
 
 
-def _likeness(first: np.ndarray, second: np.ndarray, overlap: np.ndarray) -> float:
+def likeness(first: np.ndarray, second: np.ndarray, overlap: np.ndarray | bool = True) -> float:
     """Correlate gradients locally, giving those along an edge the weight of those across it.
 
     Any two skulls agree across their edges once aligned. Only copies also agree along them.
+
+    Args:
+        first: A uint8 picture.
+        second: Another, in the same frame.
+        overlap: Where to compare them.
     """
     (ax, ay), (bx, by) = _gradients(first), _gradients(second)
     energy_a, energy_b = _blur(ax * ax + ay * ay, 2.5), _blur(bx * bx + by * by, 2.5)

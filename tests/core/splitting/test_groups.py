@@ -86,7 +86,7 @@ def test_order_autocast_and_deterministic_mode_change_nothing(device):
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_copy_joins_two_subjects_and_likeness_does_not(edit, device):
-    images, truth = cohort(5, 2, step=3)
+    images, truth = cohort(5, 2, step=2)
     grouping = group([*images, edited(images[2], edit)], [*map(str, truth), "9"], device)
     assert grouping.groups.tolist() == [*map(str, truth), "1"]
     assert grouping.copies[-1] == grouping.copies[2]
