@@ -63,7 +63,7 @@ def like_keras(image: np.ndarray, rng: Random) -> np.ndarray:
 
 
 def like_roboflow(image: np.ndarray, rng: Random) -> np.ndarray:
-    stretched = cv2.resize(crop(np.rot90(image, rng.integers(4)), rng), (416, 416))
+    stretched = cv2.resize(crop(np.rot90(image, int(rng.integers(4))), rng), (416, 416))
     moved = move(stretched, rng, 15, 0, 0, 0.15, cv2.BORDER_CONSTANT)
     toned = cv2.GaussianBlur(255 * (moved / 255) ** rng.uniform(0.75, 1.3), (0, 0), 1)
     is_speck = rng.random(toned.shape) < rng.uniform(0, 0.03)
