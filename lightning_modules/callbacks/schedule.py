@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from datamodules.loaders import epoch_seed
 from lightning_modules.callbacks import monitors
-from lightning_modules.callbacks.feeding import feed_stage, training_data
+from lightning_modules.callbacks.feeding import Feeding, feed_stage, training_data
 from lightning_modules.stages import FitStage, Progress, Stage
 from slicewise_core import distributed
 from slicewise_core.errors import SlicewiseError
@@ -238,5 +238,6 @@ class StageSwitch(Checkpoint):
         self.schedule.advance()
 
     def teardown(self, trainer: Any, recipe: Any, stage: str) -> None:
-        # Or `ckpt_path="best"` would take this for a second `ModelCheckpoint`.
-        trainer.callbacks = [each for each in trainer.callbacks if each is not self]
+        # The next call brings new ones, and `ckpt_path="best"` would take this for a saver.
+        ours = (Feeding, StageSchedule, StageSwitch)
+        trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, ours)]

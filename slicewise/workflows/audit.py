@@ -16,7 +16,15 @@ from slicewise_core.splitting.groups import assign_groups
 def audit(
     slices: SliceSet, out: Path, *, device: torch.device, seed: int = 0, overwrite: bool = False
 ) -> dict[str, Any]:
-    """Write `audit.json`, `report.html` and `manifest.csv` into `out`, and return the first."""
+    """Audit labelled slices, and return the content of `audit.json`.
+
+    Args:
+        slices: The slices.
+        out: The folder for `audit.json`, `report.html` and `manifest.csv`.
+        device: Where images are compared.
+        seed: Seeds the quick models' splits.
+        overwrite: Replace the files of an earlier audit.
+    """
     check_targets(
         out, ("audit.json", "report.html", "manifest.csv"), slices.files_read(), overwrite
     )

@@ -38,6 +38,13 @@ def segment(
 ) -> dict[str, Any]:
     """Write each slice's mask to `out`, its overlay to `out/overlays`, and a table of them.
 
+    Args:
+        slices: The slices, of one sequence.
+        out: The folder to write to.
+        segmenter: Its settings; by default the usual ones.
+        device: Where to compute.
+        overwrite: Replace earlier files.
+
     Returns:
         `slices`; `empty`, the number in which nothing was found; `scored`, the number that came
         with a mask; `dice`, the mean over those, or `None`; and `table`, the table's path.

@@ -1,13 +1,15 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
+from torch._subclasses import FakeTensorMode
 
 from datamodules import SliceDataModule
-from lightning_modules import FESAE
+from lightning_modules import FESAE, network
 from slicewise.runs.config import load_config
 from slicewise.runs.job import Job
 from slicewise_core.errors import SlicewiseError
@@ -144,3 +146,33 @@ def test_a_stack_leans_on_its_better_member(phantoms):
     assert model.weights[0] > model.weights[1]
     alone = model.member_probabilities(features)["good"]
     assert model.probabilities(features).argmax(1).equal(alone.argmax(1))
+
+
+@pytest.mark.parametrize("name", ["fesae", "network"])
+def test_each_stages_step_stays_on_a_gpu_and_never_waits_for_it(name, make, data, monkeypatch):
+    monkeypatch.setattr(network, "free_memory", lambda device: 2**33)
+    model = make(name)
+    model.tuning = replace(model.tuning, flip=False, augmentation=0)  # kornia draws on the host.
+    model.begin_fit(data.training_data())
+    with FakeTensorMode(allow_non_fake_inputs=True) as fake:
+        for layer in model.modules():
+            for key, value in [
+                *layer.named_parameters(recurse=False),
+                *layer.named_buffers(recurse=False),
+            ]:
+                moved = torch.empty_like(fake.from_tensor(value), device="cuda")
+                setattr(
+                    layer,
+                    key,
+                    torch.nn.Parameter(moved, False)
+                    if isinstance(value, torch.nn.Parameter)
+                    else moved,
+                )
+        labels = torch.zeros(8, dtype=torch.long, device="cuda")
+        for stage in model.make_plan():
+            if name == "network":
+                stage._criterion = torch.nn.CrossEntropyLoss()
+                inputs = torch.zeros(8, 1, 32, 32, dtype=torch.uint8, device="cuda")
+            else:
+                inputs = stage.encode(torch.zeros(8, len(model.feature_names), device="cuda"))
+            assert stage.loss(inputs, labels).is_cuda and stage.scores(inputs).shape == (8, 4)

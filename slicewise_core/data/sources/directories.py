@@ -14,9 +14,9 @@ from slicewise_core.data.sources.listing import Entry, left_out, some_of, split_
 from slicewise_core.data.sources.names import names_a_collection, parts_of
 from slicewise_core.data.sources.tables import clinical
 from slicewise_core.data.sources.tables.columns import Table
+from slicewise_core.data.sources.tables.contents import is_sound
 from slicewise_core.data.sources.tables.labels import read_labels
 from slicewise_core.data.sources.tables.manifests import is_manifest, read_manifest
-from slicewise_core.data.sources.tables.survey import is_sound
 from slicewise_core.errors import SlicewiseError
 
 

@@ -20,9 +20,9 @@ from slicewise_core.data.sources.listing import (
 )
 from slicewise_core.data.sources.studies import form_studies
 from slicewise_core.data.sources.tables.columns import Table, read_table
+from slicewise_core.data.sources.tables.contents import folder_contents, read_tables
 from slicewise_core.data.sources.tables.manifests import is_manifest, read_manifest
 from slicewise_core.data.sources.tables.sheets import SHEET_SUFFIXES, UNREAD_SHEET_SUFFIXES
-from slicewise_core.data.sources.tables.survey import read_tables, survey
 from slicewise_core.errors import SlicewiseError
 
 
@@ -54,7 +54,7 @@ def list_source(source: Path | str, columns: Columns, labelled: bool) -> Listing
 
 def _list_directory(root: Path, columns: Columns, labelled: bool) -> Listing:
     notes: list[str] = []
-    scans, sheets = survey(root)
+    scans, sheets = folder_contents(root)
     # A file named manifest decides alone, whatever the state of the tables beside it.
     named = [sheet for sheet in sheets if sheet.stem.lower() == "manifest"][:1]
     tables = [read_table(named[0], columns)] if named else []
@@ -74,7 +74,7 @@ def _list_table(table: Table, columns: Columns, labelled: bool) -> Listing:
         entries = read_manifest(table, labelled, notes)
     else:
         root = table.file.parent
-        scans = survey(root).scans if table.has_ids() else []
+        scans = folder_contents(root).scans if table.has_ids() else []
         if not scans:
             raise table.missing("path")
         entries = list_by_layout(root, scans, [table], columns, labelled, notes, is_source=True)

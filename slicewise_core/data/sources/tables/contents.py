@@ -22,7 +22,7 @@ class Contents(NamedTuple):
     sheets: list[Path]
 
 
-def survey(root: Path) -> Contents:
+def folder_contents(root: Path) -> Contents:
     """Sheets count at the top, and in wrappers, split folders and folders such as `metadata`."""
     scans, sheets = [], {}
     for place, prefix, names in files_under(root):
