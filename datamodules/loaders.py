@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, SequentialSampler
 
 from datamodules.parts import SlicePart
 from datamodules.spill import DiskRows
@@ -23,13 +23,14 @@ class BatchPlan:
         inputs: Computes the inputs of a whole part, once; by default its uint8 slices at 224².
         batch_size: Rows per batch, over all devices together; `None` makes one batch.
         classes: The names that labels count; by default the source's own, sorted.
-        first_epoch: The Trainer's epoch from which shuffling counts.
+        first_epoch: The Trainer's epoch from which shuffling counts; with `None`, every epoch has
+            the same order.
     """
 
     inputs: Callable[[SlicePart], Tensor | DiskRows] | None = None
     batch_size: int | None = 32
     classes: Sequence[str] = ()
-    first_epoch: int = 0
+    first_epoch: int | None = 0
 
 
 class ReadyBatch(NamedTuple):
@@ -53,10 +54,10 @@ class _Batches(Dataset):
         return ReadyBatch(*pair) if self.is_ready else pair
 
 
-class BatchRows(DistributedSampler):
+class BatchRows(DistributedSampler, SequentialSampler):
     """This process's rows of each batch. No row is repeated to even the processes out.
 
-    Lightning leaves a `DistributedSampler` in place, and tells it the epoch.
+    Lightning would replace a sampler of any other class, under DDP or with `overfit_batches`.
 
     Args:
         rows: How many rows there are.
@@ -78,7 +79,8 @@ class BatchRows(DistributedSampler):
     def __iter__(self) -> Iterator[Tensor]:
         order = torch.arange(self.rows)
         if self.shuffle_seed is not None:
-            seed = epoch_seed(self.shuffle_seed, self.epoch - self.plan.first_epoch)
+            first = self.plan.first_epoch
+            seed = epoch_seed(self.shuffle_seed, 0 if first is None else self.epoch - first)
             order = torch.randperm(self.rows, generator=torch.Generator().manual_seed(seed))
         for batch in order.tensor_split(len(self)):
             yield batch[self.rank :: self.num_replicas]

@@ -11,7 +11,7 @@ from torch import Tensor
 from datamodules.loaders import ReadyBatch
 from datamodules.parts import TrainingData, image_features
 from lightning_modules.callbacks.feeding import Feeding
-from lightning_modules.callbacks.schedule import StageSchedule, StageSwitch
+from lightning_modules.callbacks.schedule import StagePreparation, StageSchedule, StageSwitch
 from lightning_modules.metrics import Evaluation
 from lightning_modules.network import NetworkStage
 from lightning_modules.optimizers import stage_optimizers
@@ -180,7 +180,11 @@ class Recipe(Checkpointed):
     # Lightning's hooks
 
     def configure_callbacks(self) -> list[Callback]:
-        return [Feeding(), schedule := StageSchedule(), StageSwitch(schedule)]
+        trainer: Any = self.trainer
+        schedule = StageSchedule()
+        others = [each for each in trainer.callbacks if not isinstance(each, StagePreparation)]
+        trainer.callbacks = [StagePreparation(schedule), *others]  # Those returned here go last.
+        return [Feeding(), schedule, StageSwitch(schedule)]
 
     def configure_optimizers(self) -> Any:
         assert self.progress

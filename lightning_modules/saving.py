@@ -79,6 +79,8 @@ class Checkpointed(Configurable, LightningModule):
         self.read, self.data_digest = ReadOptions(), ""
         self.progress: Progress | None = None
         self.trusted: Sequence[str] = ()
+        # Keeps only what LightningCLI adds, by which its `--ckpt_path` finds the class again.
+        self.save_hyperparameters(ignore=[*self.get_params(), "extractors", "extractor", "tuning"])
         self.update_hparams()
         self.register_load_state_dict_pre_hook(_take_shape)
 

@@ -65,7 +65,7 @@ class Stack(Recipe):
         stages = []
         for name, member in zip(self.names, self.listed, strict=True):
             for stage in member.make_stages():
-                stage.title = f"{name} {stage.title}"
+                stage.title = name if name == stage.title else f"{name} {stage.title}"
                 stages.append(stage)
         return [*stages, FitStage(self, "blend")]
 

@@ -62,11 +62,12 @@ def _read_as_in_training(datamodule: SliceDataModule, recipe: Any) -> None:
         datamodule.read_as(read, sequences)
 
 
-def feed_stage(trainer: Trainer, stage: Stage, first_epoch: int) -> None:
+def feed_stage(trainer: Any, stage: Stage, first_epoch: int) -> None:
     """Have a `SliceDataModule` give a stage's inputs, in batches of the stage's size."""
     if datamodule := _ours(trainer):
         inputs = torch.no_grad()(stage.inputs_of_part)
-        datamodule.plan_batches(BatchPlan(inputs, stage.batch_size, first_epoch=first_epoch))
+        first = None if trainer.overfit_batches else first_epoch
+        datamodule.plan_batches(BatchPlan(inputs, stage.batch_size, first_epoch=first))
 
 
 def training_data(trainer: Trainer, named: list[str]) -> TrainingData:

@@ -26,11 +26,18 @@ class StageSchedule(Callback):
     The Trainer's `max_epochs` caps each stage, since capping their sum would cut the last out.
     """
 
-    def setup(self, trainer: Any, recipe: Any, stage: str) -> None:
+    ended_with: list[dict[str, Any]] | None = None
+
+    def prepare(self, trainer: Any, recipe: Any, stage: str) -> None:
+        """Size the recipe to its data, and plan its stages."""
         self.restore = ExitStack()
         self.trainer, self.recipe, recipe.training_data = trainer, recipe, None
         if stage != "fit":
             return
+        if trainer.precision.endswith("-true") and trainer.precision != "32-true":
+            raise SlicewiseError(
+                f"Use precision 32, 16-mixed or bf16-mixed, not {trainer.precision}."
+            )
         self._borrow_settings()
         self.data = training_data(trainer, recipe.classes)
         recipe.to(trainer.strategy.root_device).train()
@@ -154,8 +161,8 @@ class StageSchedule(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, recipe: Any) -> None:
         stage, progress = self.stage, self.progress
-        if not isinstance(stage, FitStage):
-            loss = trainer.callback_metrics["train_loss"]
+        loss = trainer.callback_metrics.get("train_loss")
+        if loss is not None and not isinstance(stage, FitStage):
             recipe.log(f"{stage.name}/train_loss", loss, sync_dist=True)
             self._record("train_loss", loss)
         stage.end_epoch(self.epoch, self.data)
@@ -187,6 +194,7 @@ class StageSchedule(Callback):
         next_epoch = trainer.current_epoch + 1 if next_epoch is None else next_epoch
         progress.best_weights, progress.ended_at = None, (next_epoch, trainer.global_step)
         self.stage.end(self.data)
+        self.ended_with = None if self._later() else self.stage.snapshot()
         self._set_last_epoch()
 
     def advance(self) -> None:
@@ -206,6 +214,8 @@ class StageSchedule(Callback):
         while not self.progress.ended_at:
             self._end(trainer.current_epoch)
             self.advance()
+        if not _same_weights(self.ended_with or [], self.stage.snapshot()):
+            self.stage.end(self.data)  # A callback, such as `WeightAveraging`, has replaced them.
 
     def on_fit_end(self, trainer: Trainer, recipe: Any) -> None:
         recipe.eval()
@@ -216,6 +226,26 @@ class StageSchedule(Callback):
     def on_exception(self, trainer: Trainer, recipe: Any, exception: BaseException) -> None:
         if hasattr(self, "restore"):
             self.restore.close()
+
+
+def _same_weights(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> bool:
+    layers = zip(first, second, strict=False)
+    pairs = ((item, other[key]) for one, other in layers for key, item in one.items())
+    return all(a.equal(b) for a, b in pairs if isinstance(a, torch.Tensor))
+
+
+class StagePreparation(Callback):
+    """Goes before the user's callbacks, so that in their `setup` the layers have their sizes.
+
+    Args:
+        schedule: The schedule to prepare.
+    """
+
+    def __init__(self, schedule: StageSchedule) -> None:
+        self.schedule = schedule
+
+    def setup(self, trainer: Trainer, recipe: Any, stage: str) -> None:
+        self.schedule.prepare(trainer, recipe, stage)
 
 
 class StageSwitch(Checkpoint):
@@ -239,5 +269,5 @@ class StageSwitch(Checkpoint):
 
     def teardown(self, trainer: Any, recipe: Any, stage: str) -> None:
         # The next call brings new ones, and `ckpt_path="best"` would take this for a saver.
-        ours = (Feeding, StageSchedule, StageSwitch)
+        ours = (Feeding, StagePreparation, StageSchedule, StageSwitch)
         trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, ours)]

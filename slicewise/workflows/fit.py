@@ -1,5 +1,6 @@
 """`fit`: train one recipe, and score it on a held-out part."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -110,7 +111,7 @@ def fit(
 def _recipe(job: Job, earlier: Model | None, goes_on: bool) -> Recipe:
     """The config's recipe, with an earlier one's weights; or, if it names none, that one."""
     if earlier and goes_on and not job.given.get("model"):
-        return job.with_optimizer(earlier.recipe)
+        return job.with_optimizer(copy.deepcopy(earlier.recipe))
     recipe = job.new_model()
     try:
         if earlier and goes_on:

@@ -7,7 +7,12 @@ import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, seed_everything
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LearningRateFinder,
+    ModelCheckpoint,
+    WeightAveraging,
+)
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
 from PIL import Image
@@ -133,6 +138,7 @@ def test_clipping_accumulation_and_limits_mean_what_lightning_says(name, make, d
     "options",
     [
         {"fast_dev_run": True},
+        {"overfit_batches": 2, "max_epochs": 1},
         {"limit_train_batches": 0.5, "val_check_interval": 0.5, "max_epochs": 1},
         {"check_val_every_n_epoch": 2, "max_epochs": 2},
         {"limit_val_batches": 0, "max_epochs": 1, "profiler": "simple"},
@@ -200,6 +206,12 @@ def test_a_rate_that_is_found_within_fit_is_used(make, data, trainer):
     (fit := trainer(callbacks=[finder])).fit(model := make("network"), data)
     assert fit.optimizers[0].defaults["lr"] == model.learning_rate != 3e-3
     assert fit.current_epoch == 4
+
+
+def test_averaged_weights_are_calibrated(make, data, trainer):
+    trainer(callbacks=[WeightAveraging()]).fit(model := make("network"), data)
+    scores, _ = model.validation_scores(data.training_data())
+    torch.testing.assert_close(model.held_out["scores"], scores)
 
 
 def test_networks_take_an_optimiser_a_scheduler_and_a_loss(data, trainer):
@@ -312,6 +324,10 @@ def test_a_stock_lightning_cli_trains_a_shipped_config(phantoms, tmp_path, monke
     ]
     args += ["--trainer.max_epochs=2", f"--trainer.default_root_dir={tmp_path}", "--optimizer=Adam"]
     cli = LightningCLI(Recipe, SliceDataModule, subclass_mode_model=True, args=args)
+    again = ["test", *args[1:4], "--ckpt_path", cli.trainer.checkpoint_callback.best_model_path]
+    again += [f"--trainer.default_root_dir={tmp_path}"]
+    tested = LightningCLI(Recipe, SliceDataModule, subclass_mode_model=True, args=again)
+    assert tested.model.output.weight.equal(cli.model.output.weight)
     assert cli.model.output.weight in set(cli.trainer.optimizers[0].state)
     assert slicewise.load(cli.trainer.checkpoint_callback.best_model_path).classes == list(CLASSES)
 

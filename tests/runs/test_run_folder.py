@@ -157,8 +157,8 @@ def test_fit_goes_on_from_a_checkpoint(run, phantoms, tmp_path):
     assert config["optimizer"]["init_args"]["lr"] == 0.01
     assert config["model"]["init_args"]["tuning"]["loss"]["class_path"].endswith("MultiMarginLoss")
     start = "--ckpt_path", tmp_path / "two/model.ckpt"
-    three, _ = fit("three", *start, "--trainer.max_epochs", 3)
-    assert three[:2] == two and len(three) == 3
+    three, printed = fit("three", *start, "--trainer.max_epochs", 3)
+    assert three[:2] == two and len(three) == 3 and "no epoch" not in printed
     assert "no epoch was added" in fit("same", *start, "--config", tmp_path / "two/config.yaml")[1]
 
 
