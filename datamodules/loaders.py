@@ -76,7 +76,7 @@ class BatchRows(DistributedSampler, SequentialSampler):
         # Batch normalisation needs two rows in every process.
         return max(min(count, self.rows // (2 * self.num_replicas)), 1)
 
-    def __iter__(self) -> Iterator[Tensor]:
+    def __iter__(self) -> Iterator[Tensor]:  # type: ignore[override]
         order = torch.arange(self.rows)
         if self.shuffle_seed is not None:
             first = self.plan.first_epoch

@@ -1,5 +1,6 @@
 """The parts of a data set as a recipe gets them, from our datamodule or from a user's loader."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -105,10 +106,8 @@ class SlicePart(Part):
         for batch in self.store.slices.subset(self.rows).batches(view):
             done = preprocess(torch.from_numpy(batch.pixels).to(self.device)).cpu()
             if pixels is None:
-                shape, is_small = (
-                    (len(self.rows), *done.shape[1:]),
-                    done[0].nbytes * len(self.rows) < _MOST_BYTES,
-                )
+                shape = len(self.rows), *done.shape[1:]
+                is_small = math.prod(shape) < _MOST_BYTES
                 pixels = done.new_empty(shape) if is_small else DiskRows(shape, Cache().folder)
             pixels[batch.rows] = done
         return pixels

@@ -117,10 +117,10 @@ class SliceDataModule(Configurable, LightningDataModule):
 
     @cached_property
     def group_numbers(self) -> Tensor:
-        """What inner splits keep whole: patients, or under the papers' protocol single slices."""
+        """What inner splits keep whole: blocks, or under the papers' protocol single slices."""
         if not self.grouped:
             return torch.arange(len(self.slices))
-        return torch.tensor(pd.factorize(self.grouping.groups, sort=True)[0])
+        return torch.tensor(pd.factorize(self.grouping.blocks, sort=True)[0])
 
     @cached_property
     def split(self) -> Split:
