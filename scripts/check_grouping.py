@@ -154,9 +154,9 @@ def check_lone_slices(images: np.ndarray, labels: np.ndarray, subjects: np.ndarr
 
 
 def check_copies(images: np.ndarray, subjects: np.ndarray, rng: Random) -> None:
-    """Augment the slice of each patient that shows the most tissue."""
-    tissue = pd.Series((images > 20).sum(axis=(1, 2)))
-    originals = images[tissue.groupby(subjects).idxmax()[:ORIGINALS]]
+    """Augment each patient's middle slice."""
+    rows = pd.Series(subjects).groupby(subjects).indices.values()
+    originals = images[[own[len(own) // 2] for own in rows][:ORIGINALS]]
     truth = np.arange(len(originals)).repeat(COPIES)
     for name, style in STYLES.items():
         grouping = group([style(originals[number], rng) for number in truth])
