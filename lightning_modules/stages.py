@@ -162,6 +162,7 @@ class Progress:
         first_epoch: The Trainer's epoch when that stage began.
         first_step: The Trainer's step then.
         begun: Whether its first epoch has started.
+        optimizer: The class of its optimiser, from then on.
         ended_at: Once it has ended, the Trainer's next epoch and step.
         stopped_early: Whether validation, rather than a limit, ended it.
         best_score: Its best validation score, signed so that lower is better.
@@ -173,6 +174,7 @@ class Progress:
     first_epoch: int = 0
     first_step: int = 0
     begun: bool = False
+    optimizer: str = ""
     ended_at: tuple[int, int] | None = None
     stopped_early: bool = False
     best_score: float = math.inf

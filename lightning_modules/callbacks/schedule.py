@@ -54,7 +54,8 @@ class StageSchedule(Callback):
         borrowed += [(loop, "max_epochs"), (loop.epoch_loop, "max_steps"), (cudnn, "allow_tf32")]
         for owner, name in borrowed:
             self.restore.callback(setattr, owner, name, getattr(owner, name))
-        self.restore.callback(setattr, self.recipe, "training_data", None)
+        for recipe in self.recipe.recipes():
+            self.restore.callback(setattr, recipe, "training_data", None)
         # Convolutions get TF32 only if the user has chosen it for products too.
         cudnn.allow_tf32 = torch.get_float32_matmul_precision() != "highest"
         if trainer.fast_dev_run:
@@ -135,6 +136,13 @@ class StageSchedule(Callback):
         end = ended_at[0] if ended_at else self.progress.first_epoch + self.stage.epochs
         self.trainer.fit_loop.max_epochs = end + later
 
+    def on_fit_start(self, trainer: Trainer, recipe: Any) -> None:
+        saved, given = self.progress.optimizer, type(trainer.optimizers[0]).__name__
+        if saved not in ("", given) and not self.progress.ended_at:
+            raise SlicewiseError(
+                f"The checkpoint was being trained with {saved}, not {given}. Repeat its optimizer."
+            )
+
     def on_train_epoch_start(self, trainer: Trainer, recipe: Any) -> None:
         if self.optimised != (wanted := (self.stage.title, self.stage.learning_rate)):
             trainer.strategy.setup_optimizers(trainer)
@@ -142,6 +150,7 @@ class StageSchedule(Callback):
         monitors.reset_monitors(trainer, self.stage, is_new=not self.progress.begun)
         monitors.rearm_early_stopping(trainer)
         self.progress.begun = True
+        self.progress.optimizer = type(trainer.optimizers[0]).__name__
         # Each epoch's randomness stands alone, so that a resumed run repeats an unbroken one.
         torch.manual_seed(epoch_seed(self.data.seed, self.epoch, distributed.rank()))
 

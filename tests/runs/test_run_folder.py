@@ -157,7 +157,9 @@ def test_fit_goes_on_from_a_checkpoint(run, phantoms, tmp_path):
     assert config["optimizer"]["init_args"]["lr"] == 0.01
     assert config["model"]["init_args"]["tuning"]["loss"]["class_path"].endswith("MultiMarginLoss")
     start = "--ckpt_path", tmp_path / "two/model.ckpt"
-    three, printed = fit("three", *start, "--trainer.max_epochs", 3)
+    longer = *start, "--trainer.max_epochs", 3
+    assert "with SGD" in run("fit", *longer, "--data.source", phantoms, "--out", tmp_path / "o")[1]
+    three, printed = fit("three", *longer, *optimizer[:4])
     assert three[:2] == two and len(three) == 3 and "no epoch" not in printed
     assert "no epoch was added" in fit("same", *start, "--config", tmp_path / "two/config.yaml")[1]
 
