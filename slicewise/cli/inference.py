@@ -54,6 +54,9 @@ def predict(args: list[str]) -> None:
     if distributed.rank():
         return
     print_table(("Prediction", "Slices"), table["prediction"].value_counts().items())
+    if "flagged" in table:
+        flagged = table["flagged"].eq(True).sum()
+        print(f"Slices past the model's operating point (column `flagged`): {flagged:,}.")
     if unfamiliar := table["unfamiliar"].eq(True).sum():
         print(f"Slices unlike the training data (column `unfamiliar`): {unfamiliar:,}.")
     print(f"Predictions: {arguments['out']}")

@@ -15,6 +15,7 @@ from slicewise.cli.arguments import parser_options, take_configs
 from slicewise.runs.config import SECTIONS, Config, MergedConfig, config_files
 from slicewise.runs.tracking import Tracking
 from slicewise.runs.trainers import DEFAULTS, quiet_lightning
+from slicewise_core.evaluation.operating_point import Aim
 from slicewise_core.settings import parse_value
 
 
@@ -63,6 +64,7 @@ class SlicewiseCLI(LightningCLI):
         parser.add_lightning_class_args(SliceDataModule, "data")
         if self.takes_model:
             parser.add_lightning_class_args(Recipe, "model", subclass_mode=True, required=False)
+        parser.add_class_arguments(Aim, "operating_point")
         parser.add_optimizer_args()
         parser.add_lr_scheduler_args()
         parser.add_class_arguments(Tracking, "wandb")

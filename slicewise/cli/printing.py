@@ -28,18 +28,34 @@ def with_interval(value: float, interval: Sequence[float] | None) -> str:
 
 
 def print_run(metrics: dict[str, Any], out: str | Path) -> None:
+    """Print a run's warnings, then its scores, then how they were made."""
     from slicewise_core import distributed
+    from slicewise_core.report.cautions import cautions
 
     if distributed.rank():
         return
-    for note in metrics["notes"]:
-        print(note)
-    subjects = metrics.get("subjects", {})
-    parts = {
-        "slices": metrics,
-        "unseen slices": metrics.get("unseen"),
-        "groups" if subjects.get("n_inferred") else "subjects": subjects,
-    }
+    for line in (*cautions(metrics), *metrics["notes"]):
+        print(line)
+    for name, text in metrics.get("about", {}).items():
+        print(f"{name}: {text}")
+    subjects, as_given = metrics.get("subjects", {}), metrics.get("as_given")
+    units = {"slices": metrics, "groups" if subjects.get("n_inferred") else "subjects": subjects}
+    clear = " without the leak" if as_given else ""
+    parts = {f"{name}{clear}": part for name, part in units.items()}
+    if metrics["accuracy"] is not None:
+        _print_scores(parts | {"slices as given": as_given})
+        _print_operating_point(units)
+    elif as_given:
+        leaky = with_interval(as_given["accuracy"], None)
+        print(f"With the leak, accuracy is {leaky}. That need not hold on new patients.")
+    elif validation := metrics.get("validation"):
+        print(f"No test part. Validation accuracy: {with_interval(validation['accuracy'], None)}")
+    for line in filter(None, (subjects.get("note"), *metrics.get("method", ()))):
+        print(line)
+    print(f"Report: {Path(out, 'report.html')}")
+
+
+def _print_scores(parts: dict[str, Any]) -> None:
     rows = [
         (
             f"{part.get('n_subjects') or part['n_slices']:,} {name}",
@@ -52,10 +68,22 @@ def print_run(metrics: dict[str, Any], out: str | Path) -> None:
         for name, part in parts.items()
         if part and part["accuracy"] is not None
     ]
-    if rows:
-        print_table(
-            ("Scored on", "Accuracy (95% interval)", "Balanced accuracy", "Majority class"), rows
-        )
-    elif validation := metrics.get("validation"):
-        print(f"No test part. Validation accuracy: {with_interval(validation['accuracy'], None)}")
-    print(f"Report: {Path(out, 'report.html')}")
+    headings = "Scored on", "Accuracy (95% interval)", "Balanced accuracy", "Majority class"
+    print_table(headings, rows)
+
+
+def _print_operating_point(units: dict[str, Any]) -> None:
+    points = {name: part.get("operating_point") for name, part in units.items()}
+    if not (point := points["slices"]):
+        return
+    print(
+        f"At a threshold set on validation data for {100 * point['level']:g}% {point['target']}, "
+        f"with {point['negative_class']!r} as negative:"
+    )
+    keys = "sensitivity", "specificity"
+    rows = [
+        (name, *(with_interval(each[key], each["intervals"][key]) for key in keys))
+        for name, each in points.items()
+        if each
+    ]
+    print_table(("Scored on", "Sensitivity", "Specificity"), rows)

@@ -1,7 +1,9 @@
 """Commands that train."""
 
+from collections.abc import Callable
 from pathlib import Path
 
+import pandas as pd
 from jsonargparse import ArgumentParser
 
 import slicewise
@@ -11,7 +13,7 @@ from slicewise.cli.printing import print_run, print_table, with_interval
 from slicewise.runs.run_folder import default_folder
 from slicewise_core import distributed
 from slicewise_core.errors import SlicewiseError
-from slicewise_core.report.page import decimal, thousands
+from slicewise_core.report.page import decimal, percent, thousands
 
 
 def _add_run_folder(parser: ArgumentParser) -> None:
@@ -50,7 +52,11 @@ def crossval(args: list[str]) -> None:
 
 def compare(args: list[str]) -> int:
     def add_arguments(parser: ArgumentParser) -> None:
-        parser.add_argument("recipes", nargs="+", help="Recipes' names or YAML files.")
+        parser.add_argument(
+            "recipes",
+            nargs="+",
+            help="Recipes' names or YAML files, or the folders of finished runs.",
+        )
         _add_run_folder(parser)
 
     cli = SlicewiseCLI("compare", args, add_arguments, takes_model=False)
@@ -60,21 +66,40 @@ def compare(args: list[str]) -> int:
     failed = board[board["error"] != ""]
     if distributed.rank():
         return 0
-    print_table(
-        ("Recipe", "Accuracy (95% interval)", "Balanced", "p", "Fit, s", "Slices/s"),
-        (
-            (
-                row.recipe,
-                with_interval(row.accuracy, (row.accuracy_low, row.accuracy_high)),
-                with_interval(row.balanced_accuracy, None),
-                "<0.001" if row.p_value < 0.001 else decimal(row.p_value),
-                decimal(row.fit_seconds, 1),
-                thousands(row.slices_per_second),
-            )
-            for row in board.drop(failed.index).itertuples()
-        ),
-    )
+    for note in board.attrs["notes"]:
+        print(note)
+    _print_board(board.drop(failed.index))
     for row in failed.itertuples():
         print(f"{row.recipe} failed: {row.error}")
     print(f"Leaderboard: {Path(folder['out'], 'leaderboard.html')}")
     return int(len(failed) > 0)
+
+
+def _print_board(board: pd.DataFrame) -> None:
+    def p_value(value: float) -> str:
+        return "<0.001" if value < 0.001 else decimal(value)
+
+    formats: dict[str, tuple[str, Callable[[float], str]]] = {
+        "p_value": ("p", p_value),
+        "balanced_accuracy": ("Balanced", percent),
+        "roc_auc": ("AUC", decimal),
+        "auc_p_value": ("p of AUC", p_value),
+        "as_given_accuracy": ("Accuracy as given", percent),
+        "fit_seconds": ("Fit, s", lambda seconds: decimal(seconds, 1)),
+        "slices_per_second": ("Slices/s", thousands),
+    }
+    filled = board.dropna(axis="columns", how="all")
+    shown = {name: each for name, each in formats.items() if name in filled}
+    rows = (
+        (
+            row["recipe"],
+            with_interval(row["accuracy"], _limits(row)),
+            *(show(row[name]) for name, (_, show) in shown.items()),
+        )
+        for _, row in board.iterrows()
+    )
+    print_table(("Recipe", "Accuracy (95% interval)", *(each[0] for each in shown.values())), rows)
+
+
+def _limits(row: pd.Series) -> list[float]:
+    return row[["accuracy_low", "accuracy_high"]].dropna().tolist()

@@ -15,7 +15,10 @@ Config = dict[str, Any]
 # A shipped config's name, a YAML file or its content; or several of them, merged in order.
 ConfigSource = str | Path | Config | Sequence[str | Path | Config]
 
-SECTIONS = ("seed_everything", "model", "data", "trainer", "optimizer", "lr_scheduler", "wandb")
+SECTIONS = (
+    *("seed_everything", "model", "data", "operating_point"),
+    *("trainer", "optimizer", "lr_scheduler", "wandb"),
+)
 
 _CLASS_SETTINGS = (
     r"optimizer|lr_scheduler|model(\.members\.[^.]+)*(\.(extractor|selector|tuning\.loss))?"
@@ -82,7 +85,7 @@ def load_config(
         source: The scans, as `data.source`.
         settings: Dotted keys and their values, which win over all configs.
     """
-    config = MergedConfig(seed_everything=0, data={}, trainer={}, wandb={})
+    config = MergedConfig(seed_everything=0, data={}, operating_point={}, trainer={}, wandb={})
     for each in [sources] if isinstance(sources, str | Path | dict) else sources:
         config.files += config_files(each) if isinstance(each, dict) else (locate(each),)
         config |= _merge(config, each if isinstance(each, dict) else read_yaml(locate(each)))

@@ -22,6 +22,7 @@ from slicewise.runs.tracking import Tracking
 from slicewise.runs.trainers import DEFAULTS, Trainers, quiet_lightning
 from slicewise_core import distributed
 from slicewise_core.errors import SlicewiseError
+from slicewise_core.evaluation.operating_point import Aim
 from slicewise_core.specs import arguments_of, build, construct, describe, import_class
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Job:
         self.trainers = Trainers(config["trainer"])
         self.device = self.trainers.device
         self.tracking = construct(Tracking, config["wandb"])
+        self.aim = construct(Aim, config["operating_point"])
         self.data = data or construct(SliceDataModule, config["data"])
         self.data.seed, self.data.device = self.seed, self.device
 
@@ -161,6 +163,7 @@ class Job:
             "seed_everything": self.seed,
             "model": describe(model),
             "data": data,
+            "operating_point": describe(self.aim),
             "trainer": _writable(trainer),
             **_writable(optimizers),
             "wandb": describe(self.tracking),

@@ -17,6 +17,7 @@ from slicewise_core.data.options import ReadOptions
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.devices import choose_device
 from slicewise_core.errors import SlicewiseError
+from slicewise_core.evaluation.operating_point import flag
 from slicewise_core.evaluation.outcomes import probability_columns
 from slicewise_core.features.extraction import extract
 
@@ -55,7 +56,8 @@ class Model:
             scans: A file, folder, manifest or array, or a list of files or arrays.
 
         Returns:
-            A row per slice, with `path`, `slice`, `prediction`, `p_<class>` and `unfamiliar`.
+            A row per slice, with `path`, `slice`, `prediction`, `p_<class>` and `unfamiliar`;
+            and `flagged` if the model has an operating point.
         """
         several = [scans] if isinstance(scans, str | Path | np.ndarray) else list(scans)
         if all(isinstance(each, np.ndarray) for each in several):
@@ -86,7 +88,10 @@ class Model:
         features = self.features(slices) if features is None else features
         probabilities, distances = distributed.on_rank_zero(lambda: self._classify(features))
         table = self._table(slices, probabilities)
-        return table.assign(unfamiliar=(distances > 1).numpy() | slices.table["blank"].to_numpy())
+        table["unfamiliar"] = (distances > 1).numpy() | slices.table["blank"].to_numpy()
+        if point := self.recipe.operating_point:
+            table["flagged"] = flag(table, self.classes, point)
+        return table
 
     def predict_members(self, slices: SliceSet, features: Tensor) -> dict[str, pd.DataFrame]:
         """The predictions of each member of an ensemble."""

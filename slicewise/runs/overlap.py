@@ -1,40 +1,71 @@
 """What a model has seen, kept in a file beside its checkpoint so that a later test can tell."""
 
+from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 
 from datamodules import SliceDataModule
 from lightning_modules import Recipe
 from slicewise_core.checkpoints import load_tensors, save_tensors
-from slicewise_core.splitting.groups import find_copies
+from slicewise_core.splitting.overlap import free_of_leaks
 
 Seen = dict[str, Any]
+
+_TIES = {
+    "copy": "{count:,} of these {total:,} slices, or copies of them, were in {whose} "
+    "training data.",
+    "subject": "{count:,} of these {total:,} slices are new, but their subject ID was in {whose} "
+    "training data.",
+    "patient": "{count:,} of these {total:,} slices are new, but their pixels suggest a patient of "
+    "{whose} training data.",
+}
 
 
 def remember(data: SliceDataModule, refitted: bool, earlier: Seen | None) -> Seen:
     """Record the slices of this run, and those of the weights that it started from."""
+    from slicewise_core.splitting import (
+        record,
+    )  # OpenCV is slow to import, and `predict` needs none.
+
     rows = np.concatenate([data.split.train, data.split.val])
-    prints = torch.from_numpy(data.grouping.fingerprints[rows])
-    hashes = data.slices.table["pixel_hash"].iloc[rows].tolist()
-    fitted = torch.from_numpy(np.isin(rows, data.split.train) | refitted)
-    if earlier:
-        prints = torch.cat([earlier["fingerprints"], prints])
-        hashes = earlier["hashes"] + hashes
-        fitted = torch.cat([earlier["fitted"], fitted])
-    return {"fingerprints": prints, "hashes": hashes, "fitted": fitted}
+    fitted = np.isin(rows, data.split.train) | refitted
+    seen = record.remember(data.slices, data.grouping, rows, fitted)
+    return record.merge(earlier, seen) if earlier else seen
 
 
-def was_seen(seen: Seen, data: SliceDataModule, count_validation: bool = True) -> np.ndarray:
-    """Mark the slices that the model learned from, or learned from a near-copy of."""
-    counted = seen["fitted"].numpy() | count_validation
-    known = seen["fingerprints"].numpy()[counted]
-    copied = find_copies(data.grouping.fingerprints, known, data.device) >= 0
-    table = data.slices.table
-    identical = table["pixel_hash"].isin(np.array(seen["hashes"])[counted])
-    return copied | (identical & ~table["blank"]).to_numpy()
+class Overlap(NamedTuple):
+    """How some rows are tied to a model's training data.
+
+    Attributes:
+        ties: For each row "copy", "subject", "patient" or "".
+        leak_free: Whether the row can stand for a new patient.
+    """
+
+    ties: np.ndarray
+    leak_free: np.ndarray
+
+    @classmethod
+    def find(
+        cls, seen: Seen, data: SliceDataModule, rows: np.ndarray, count_validation: bool = True
+    ) -> Self:
+        """Look for the recorded patients among `rows`, by their IDs and by their pixels."""
+        from slicewise_core.splitting.record import recognise
+
+        ties = recognise(
+            seen, data.slices, data.grouping, data.device, count_validation=count_validation
+        )
+        return cls(ties[rows], free_of_leaks(data.grouping, rows, np.flatnonzero(ties != "")))
+
+    def notes(self, whose: str) -> list[str]:
+        """Count each kind of tie in a sentence."""
+        counts = Counter(self.ties)
+        return [
+            sentence.format(count=counts[kind], total=len(self.ties), whose=whose)
+            for kind, sentence in _TIES.items()
+            if counts[kind]
+        ]
 
 
 def save_seen(checkpoint: Path, recipe: Recipe, seen: Seen) -> None:

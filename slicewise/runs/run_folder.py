@@ -18,6 +18,7 @@ from slicewise.runs.trainers import INCIDENTAL
 from slicewise_core.data.cache import digest
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.files import write_text
+from slicewise_core.report.exports import EXPORT_FOLDERS, list_exports
 
 logger = logging.getLogger(__name__)
 
@@ -107,8 +108,12 @@ class RunFolder:
                 "--overwrite to start again."
             )
         replaces = resumes or self.overwrite or (self.resume and self.command == "compare")
-        check_targets(self.path, FILES[self.command], inputs, replaces)
-        others = set(FILES["fit"]) - set(FILES[self.command]) if self.command != "compare" else ()
+        if self.command == "compare":
+            return check_targets(self.path, FILES["compare"], inputs, replaces)
+        # A name in each folder of exports has that folder checked too.
+        exports = [*list_exports(self.path), *(f"{name}/.partial" for name in EXPORT_FOLDERS)]
+        check_targets(self.path, [*FILES[self.command], *exports], inputs, replaces)
+        others = set(FILES["fit"]) - set(FILES[self.command])
         if left := sorted(name for name in others if (self.path / name).exists()):
             raise SlicewiseError(
                 f"{self.path / left[0]} belongs to another command's run, and would be left beside "
@@ -167,6 +172,8 @@ class RunFolder:
         for section in ("seed_everything", "model", "data", "optimizer", "lr_scheduler"):
             if not _agree(earlier.get(section), config.get(section)):
                 differing.append(section)
+        if not _agree(earlier.get("operating_point", {}), config.get("operating_point", {})):
+            differing.append("operating_point")
         if "trainer" in earlier and _learning(earlier["trainer"]) != _learning(config["trainer"]):
             differing.append("trainer")
         return differing[0] if differing else ""
@@ -175,6 +182,8 @@ class RunFolder:
         """Put the staged files in place. A kill in here is mended by resuming."""
         staged = sorted(file for file in self.staging.rglob("*") if file.is_file())
         try:
+            for name in self._earlier_exports():
+                (self.path / name).unlink()
             (self.path / "metrics.json").unlink(missing_ok=True)
             remove_pooled_table(self.path / "subjects.csv")
             # metrics.json comes last: where it is, the run is finished.
@@ -185,6 +194,13 @@ class RunFolder:
         except OSError as error:
             raise SlicewiseError(f"Cannot write {error.filename}: {error.strerror}") from error
         self._clear_progress()
+
+    def _earlier_exports(self) -> set[str]:
+        """The figures and tables that the run which is there wrote. Any others are the user's."""
+        try:
+            return set(self.metrics()["exports"]) & set(list_exports(self.path))
+        except (OSError, ValueError, KeyError, TypeError):
+            return set()
 
     def _clear_progress(self) -> None:
         # The plan goes last, since it marks the folder as ours.

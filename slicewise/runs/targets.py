@@ -27,6 +27,8 @@ def check_targets(out: Path, names: Iterable[str], inputs: Inputs, overwrite: bo
         if out.is_file():
             raise SlicewiseError(f"{out} is a file; --out takes a folder.")
         for folder in {target.parent for target in targets}:
+            if folder.is_file():
+                raise SlicewiseError(f"{folder} is in the way. Move it, or choose another --out.")
             if not folder.resolve().is_relative_to(out.resolve()):
                 raise SlicewiseError(f"{folder} is a link out of {out}. Choose another --out.")
         if not (existing := [target for target in targets if target.exists()]):

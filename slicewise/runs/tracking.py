@@ -194,7 +194,13 @@ class Tracker:
         # An agent's trials must not be chosen by their test scores.
         if table is None or (self.job_type == "fit" and self.run.sweep_id):
             return
+        if as_given := metrics.get("as_given"):
+            self.log({f"as_given/{name}": as_given[name] for name in OVERALL})
+        if table.empty:
+            return
         self.log({f"test/{name}": metrics[name] for name in OVERALL})
+        if point := metrics.get("operating_point"):
+            self.log({f"test/{name}": point[name] for name in ("sensitivity", "specificity")})
         self.log({"test_accuracy": metrics["accuracy"]})
         classes = metrics["classes"]
         truth = pd.Index(classes).get_indexer(table["label"])

@@ -14,14 +14,10 @@ from lightning_modules import Recipe
 from slicewise.runs.config import ConfigSource, load_config
 from slicewise.runs.job import Job
 from slicewise.runs.model import Model
-from slicewise.runs.results import (
-    Scored,
-    content_digest,
-    finish_run,
-    skipped_notes,
-    split_table,
-)
+from slicewise.runs.results import content_digest, finish_run, skipped_notes, split_table
 from slicewise.runs.run_folder import RunFolder
+from slicewise.runs.scoring import Scored, free_test_rows, split_blocks
+from slicewise.runs.thresholds import negative_class_of, set_operating_point, threshold_notes
 from slicewise.runs.tracking import Tracker
 from slicewise_core import distributed
 from slicewise_core.audit.audit import short_audit
@@ -47,14 +43,14 @@ class Fold:
     def save(self, path: Path) -> None:
         tables = [self.scored.predictions, *self.scored.members.values()]
         plain = {"tables": [each.to_dict() for each in tables], "names": list(self.scored.members)}
-        save_tensors(path, vars(self) | {"scored": plain})
+        save_tensors(path, vars(self) | {"scored": plain | {"point": self.scored.point}})
 
     @classmethod
     def load(cls, path: Path) -> Self:
         content = load_tensors(path)
-        predictions, *members = map(pd.DataFrame, content["scored"]["tables"])
-        scored = Scored(predictions, dict(zip(content["scored"]["names"], members, strict=True)))
-        return cls(**content | {"scored": scored})
+        predictions, *tables = map(pd.DataFrame, content["scored"]["tables"])
+        members = dict(zip(content["scored"]["names"], tables, strict=True))
+        return cls(**content | {"scored": Scored(predictions, members, content["scored"]["point"])})
 
 
 def crossval(
@@ -88,6 +84,7 @@ def run_folds(
     """Cross-validate a started job. With several processes, each takes folds of its own."""
     data = job.data
     splits, record = data.fold_splits(), job.record(recipe)
+    negative_class_of(job)
     if not distributed.on_rank_zero(lambda: folder.begin(record, content_digest(data.slices))):
         return distributed.on_rank_zero(folder.metrics)
     job.extract_frozen_features()
@@ -118,14 +115,15 @@ def _run_fold(
             started, root = time.perf_counter(), folder.path / f"fold-{number}"
             job.trainers.fit(recipe, data, root, latest, loggers=tracker.loggers)
             seconds = time.perf_counter() - started
-            model, features = (
-                Model(recipe, job.device),
-                data.features(recipe.extractors, split.test),
+            set_operating_point(job, recipe, data)
+            model, rows = Model(recipe, job.device), split.test
+            features = data.features(recipe.extractors, rows)
+            scored = Scored.of(
+                model, data, rows, features, split_blocks(data), free_test_rows(data)
             )
-            scored = Scored.of(model, data.slices, split.test, features, data.grouping.groups)
             if tracker.loggers:
                 metrics = scored.metrics(recipe.classes, job.seed)
-                tracker.log_results(metrics, scored.predictions, data.slices)
+                tracker.log_results(metrics, scored.headline, data.slices)
 
         uncached = replace(data.slices.subset(split.test[:_TIMED_SLICES]), cache=None)
         started = time.perf_counter()
@@ -143,25 +141,29 @@ def _finish(
     folder: RunFolder,
     tracker: Tracker,
 ) -> dict[str, Any]:
-    data = job.data
+    data, every = job.data, list(splits.values())
     scored = Scored.pooled({name: fold.scored for name, fold in folds.items()})
     metrics = scored.metrics(data.class_names, job.seed) | {
         "fit_seconds": float(np.median([fold.fit_seconds for fold in folds.values()])),
         "slices_per_second": float(np.median([fold.slices_per_second for fold in folds.values()])),
         "split": {name: split.summary for name, split in splits.items()},
         "audit": short_audit(data.slices, data.grouping),
-        "notes": [*_pooled_notes(list(splits.values())), *skipped_notes(data.slices)],
+        "notes": [*_warnings(every), *scored.leak_notes(), *skipped_notes(data.slices)],
+        "method": [
+            *threshold_notes(job, [fold.scored.point for fold in folds.values()]),
+        ],
     }
     fold_of_row = scored.predictions["fold"].reindex(range(len(data.slices)), fill_value="")
     parts = np.where(fold_of_row == "", "train", "test")
-    table = split_table(data.slices, data.grouping.groups, parts).assign(fold=fold_of_row)
+    blocks = split_blocks(data.with_split(every[0]))
+    table = split_table(data, blocks, parts).assign(fold=fold_of_row)
     write_csv(folder.staging / "split.csv", table)
     histories = {name: fold.history for name, fold in folds.items()}
     return finish_run(folder, tracker, metrics, scored, data.slices, histories)
 
 
-def _pooled_notes(splits: list[Split]) -> list[str]:
-    """Each note once, with what crosses the folds summed over them."""
+def _warnings(splits: list[Split]) -> list[str]:
+    """Each warning once, with what crosses the folds summed over them."""
     crossings = [split.summary["crossing"] for split in splits]
     notes = [
         note

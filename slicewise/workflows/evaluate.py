@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
 from datamodules.slices import check_classes_are_known
 from slicewise.runs.config import ConfigSource, load_config
 from slicewise.runs.inference import open_checkpoint
-from slicewise.runs.overlap import was_seen
-from slicewise.runs.results import Scored, finish_run, skipped_notes
+from slicewise.runs.overlap import Overlap, Seen
+from slicewise.runs.results import finish_run, skipped_notes
 from slicewise.runs.run_folder import RunFolder
+from slicewise.runs.scoring import Scored
+from slicewise.runs.thresholds import keep_aim
 from slicewise.runs.tracking import Tracker
 from slicewise_core import distributed
 from slicewise_core.audit.audit import short_audit
@@ -35,6 +38,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a checkpoint on labelled scans, write a run folder, and return its metrics.
 
+    The scores leave out patients that the model learned from. If there are any, the scores on all
+    slices are under `as_given`.
+
     Args:
         checkpoint: The model.
         source: A folder or a manifest.
@@ -47,32 +53,41 @@ def evaluate(
     """
     model, job = open_checkpoint(checkpoint, load_config(config, source, settings), trust)
     data, folder = job.data, RunFolder(out, "test", overwrite)
+    keep_aim(job, model.recipe)
     with job.working_in(folder, checkpoint):
         table = data.slices.table
         in_part = (table["split"] == part).to_numpy()
         rows = np.flatnonzero(in_part | ~in_part.any())
         check_classes_are_known(table["label"].iloc[rows], model.classes)
-        groups, features = data.grouping.groups, data.features(model.recipe.extractors, rows)
+        grouping, features = data.grouping, data.features(model.recipe.extractors, rows)
 
         def finish() -> dict[str, Any]:
-            scored = Scored.of(model, data.slices, rows, features, groups)
-            metrics = scored.metrics(model.classes, job.seed)
-            notes = [f"Only the source's {part} part is scored."] if in_part.any() else []
-            if model.seen:
-                seen = was_seen(model.seen, data, count_validation=part == "test")
-                # A slice is not new if another of its patient was trained on.
-                related = np.isin(groups, groups[seen])[rows]
-                scored.predictions["seen_in_training"] = seen = seen[rows]
-                if related.any() and not related.all():
-                    unseen = Scored(scored.predictions[~related])
-                    metrics["unseen"] = unseen.metrics(model.classes, job.seed)
-                notes += _overlap_notes(seen, related)
+            overlap = Overlap.find(model.seen, data, rows, part == "test") if model.seen else None
+            leak_free = overlap.leak_free if overlap else None
+            scored = Scored.of(model, data, rows, features, grouping.blocks, leak_free)
+            metrics = scored.metrics(model.classes, job.seed) | {"n_seen_in_training": None}
+            notes, method = [_CANNOT_CHECK], []
+            if in_part.any():
+                method.append(f"Only the source's {part} part is scored.")
+            if model.seen and overlap:
+                scored.predictions["seen_in_training"] = seen = overlap.ties == "copy"
+                metrics["n_seen_in_training"] = int(seen.sum())
+                notes = [*overlap.notes("the checkpoint's"), *scored.leak_notes()]
+                if not notes:
+                    method.append(_nothing_found(model.seen, table["subject"].iloc[rows]))
+                elif metrics["accuracy"] is not None:
+                    metrics["unseen"] = {k: v for k, v in metrics.items() if k != "as_given"}
+            record = job.record(model.recipe)
             metrics |= {
-                "n_seen_in_training": int(seen.sum()) if model.seen else None,
-                "audit": short_audit(data.slices, data.grouping),
-                "notes": [*notes, *[_CANNOT_CHECK] * (not model.seen), *skipped_notes(data.slices)],
+                "about": {
+                    "Model": str(Path(checkpoint).expanduser().absolute()),
+                    "Data": record["data"]["source"],
+                },
+                "audit": short_audit(data.slices, grouping),
+                "notes": [*notes, *skipped_notes(data.slices)],
+                "method": method,
             }
-            folder.begin(record := job.record(model.recipe))
+            folder.begin(record)
             with Tracker(job.tracking, record, folder.path, part) as tracker:
                 histories = {"": model.recipe.history}
                 return finish_run(folder, tracker, metrics, scored, data.slices, histories)
@@ -80,13 +95,11 @@ def evaluate(
         return distributed.on_rank_zero(finish)
 
 
-def _overlap_notes(seen: np.ndarray, related: np.ndarray) -> list[str]:
-    notes = []
-    if seen.any():
-        notes.append(
-            f"{seen.sum():,} of these {len(seen):,} slices, or copies of them, were in the "
-            "checkpoint's training data, so the score over all of them is too high."
-        )
-    if (others := (related & ~seen).sum()) > 0:
-        notes.append(f"Other slices of patients who were in its training data: {others:,}.")
-    return notes
+def _nothing_found(seen: Seen, subjects: pd.Series) -> str:
+    """Say how far the search for training patients could go."""
+    if (subjects != "").all() and all(seen.get("subjects", [""])):
+        return "No patient that the model learned from was found here, by ID or by pixels."
+    return (
+        "No patient that the model learned from was found here. Without IDs on both sides, that "
+        "rests on pixels, which can miss a patient's distant slices and other planes."
+    )

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from datamodules import SliceDataModule
 from lightning_modules import Recipe
 from slicewise.runs.config import ConfigSource, load_config
 from slicewise.runs.job import Job
 from slicewise.runs.model import Model, load
-from slicewise.runs.overlap import remember, save_seen, was_seen
+from slicewise.runs.overlap import Overlap, remember, save_seen
 from slicewise.runs.results import (
-    Scored,
     content_digest,
     finish_run,
     skipped_notes,
@@ -22,6 +22,8 @@ from slicewise.runs.results import (
     validation_scores,
 )
 from slicewise.runs.run_folder import RunFolder
+from slicewise.runs.scoring import Scored, free_test_rows, split_blocks
+from slicewise.runs.thresholds import negative_class_of, set_operating_point, threshold_notes
 from slicewise.runs.tracking import Tracker
 from slicewise_core import distributed
 from slicewise_core.audit.audit import short_audit
@@ -68,6 +70,7 @@ def fit(
 
     with job.working_in(folder, start):
         split, record = data.split, job.record(recipe)
+        negative_class_of(job)
         origin = content_digest(data.slices), digest(start.read_bytes()) if start else ""
         if not distributed.on_rank_zero(lambda: folder.begin(record, *origin)):
             return distributed.on_rank_zero(folder.metrics)
@@ -76,14 +79,15 @@ def fit(
             trainer = job.trainers.fit(
                 recipe, data, folder.path, latest, start if ckpt_path else None, tracker.loggers
             )
+            set_operating_point(job, recipe, data)
             trainer.save_checkpoint(folder.staging / "model.ckpt", weights_only=True)
             features = data.features(recipe.extractors, split.test)
 
             def finish() -> dict[str, Any]:
                 scored, metrics = None, {"accuracy": None, "balanced_accuracy": None}
+                leaks: list[str] = []
                 if len(split.test):
-                    model, groups = Model(recipe, job.device), data.grouping.groups
-                    scored = Scored.of(model, data.slices, split.test, features, groups)
+                    scored, leaks = _score(Model(recipe, job.device), data, features, earlier)
                     metrics = scored.metrics(recipe.classes, job.seed)
                     _log_test_accuracy(trainer, tracker, metrics["accuracy"])
                 caveats = [*skipped_notes(data.slices), *_caveats(data, recipe, earlier, init_from)]
@@ -92,11 +96,12 @@ def fit(
                     "validation": validation_scores(recipe),
                     "split": split.summary,
                     "audit": short_audit(data.slices, data.grouping),
-                    "notes": [*notes, *split.notes, *caveats],
+                    "notes": [*notes, *split.notes, *leaks, *caveats],
+                    "method": threshold_notes(job, [recipe.operating_point]),
                 }
                 seen = remember(data, recipe.refitted, earlier.seen if earlier else None)
                 save_seen(folder.staging / "model.ckpt", recipe, seen)
-                table = split_table(data.slices, data.grouping.groups, data.parts())
+                table = split_table(data, split_blocks(data), data.parts())
                 write_csv(folder.staging / "split.csv", table)
                 histories = {"": recipe.history}
                 result = finish_run(
@@ -125,10 +130,23 @@ def _recipe(job: Job, earlier: Model | None, goes_on: bool) -> Recipe:
     return recipe
 
 
+def _score(
+    model: Model, data: SliceDataModule, features: Tensor, earlier: Model | None
+) -> tuple[Scored, list[str]]:
+    """Predict the test part, and say what it shares with this training or an earlier one."""
+    rows, leak_free, notes = data.split.test, free_test_rows(data), []
+    if earlier and earlier.seen:
+        overlap = Overlap.find(earlier.seen, data, rows)
+        notes = overlap.notes("the starting checkpoint's")
+        leak_free = None if leak_free is None else leak_free & overlap.leak_free
+    scored = Scored.of(model, data, rows, features, split_blocks(data), leak_free)
+    return scored, [*notes, *scored.leak_notes()]
+
+
 def _log_test_accuracy(trainer: Trainer, tracker: Tracker, accuracy: Any) -> None:
     """Tell the user's own loggers. The tracker decides for itself what W&B may know."""
     for each in trainer.loggers:
-        if each not in tracker.loggers:
+        if each not in tracker.loggers and accuracy is not None:
             each.log_metrics({"test_accuracy": accuracy}, trainer.global_step)
             each.save()
 
@@ -151,10 +169,5 @@ def _caveats(
         notes.append(
             "The checkpoint has no model.seen beside it, so it cannot be checked whether its "
             "weights had seen the test slices."
-        )
-    elif leaked := was_seen(earlier.seen, data)[data.split.test].sum():
-        notes.append(
-            f"The weights that training started from had seen {leaked:,} of the "
-            f"{len(data.split.test):,} test slices, which flatters the score."
         )
     return notes

@@ -10,9 +10,12 @@ import pandas as pd
 
 from slicewise.runs.config import ConfigSource, load_config
 from slicewise.runs.inference import open_checkpoint
+from slicewise.runs.model import Model
 from slicewise.runs.opening import announce
 from slicewise.runs.targets import check_file_target, remove_pooled_table
+from slicewise.runs.thresholds import keep_aim
 from slicewise_core.data.slices import SliceSet
+from slicewise_core.evaluation.operating_point import flag
 from slicewise_core.evaluation.subjects import pool_subjects
 from slicewise_core.features.prefetch import Prefetch
 from slicewise_core.files import TABLE_SUFFIXES, write_table
@@ -31,7 +34,7 @@ def predict(
     """Classify scans, and write and return a row per slice.
 
     An unreadable file gets a row with its `error`. Where subjects have several slices,
-    `<out>.subjects.csv` gets a row for each.
+    `<out>.subjects.csv` gets a row for each, and for each volume that has no ID.
 
     Args:
         checkpoint: The model.
@@ -43,6 +46,7 @@ def predict(
         trust: Class paths of your own that the checkpoint may use.
     """
     model, job = open_checkpoint(checkpoint, load_config(config, source, settings), trust)
+    keep_aim(job, model.recipe)
     target, trainers = Path(out).expanduser(), job.trainers
     per_subject = target.with_suffix(f".subjects{target.suffix}") if target.name else target
 
@@ -68,10 +72,7 @@ def predict(
         subjects = slices.table["subject"]
         if (subjects != "").any():
             table["subject"] = subjects
-        pooled = None
-        if subjects[subjects != ""].duplicated().any():
-            # A volume's empty ends would outvote its middle.
-            pooled = pool_subjects(table[~slices.table["blank"]], model.classes)
+        pooled = _by_subject(model, slices, table)
         if slices.failures:
             bad = pd.DataFrame(slices.failures, columns=["path", "error"]).assign(slice=0)
             table = pd.concat([table, bad], ignore_index=True)
@@ -81,3 +82,17 @@ def predict(
             if pooled is not None:
                 write_table(per_subject, pooled)
     return table
+
+
+def _by_subject(model: Model, slices: SliceSet, table: pd.DataFrame) -> pd.DataFrame | None:
+    """Pool the slices of each subject, and of each volume without an ID, if any has several."""
+    rows = slices.table
+    table = table.assign(group=rows["scan"])
+    owners = rows["subject"].where(rows["subject"] != "", rows["scan"])
+    shown = ~rows["blank"]  # A volume's empty ends would outvote its middle.
+    if not owners[owners != ""].duplicated().any() or not shown.any():
+        return None
+    pooled = pool_subjects(table[shown], model.classes).drop(columns="group")
+    if "subjects" in (point := model.recipe.operating_point or {}):
+        pooled["flagged"] = flag(pooled, model.classes, point, "subjects")
+    return pooled

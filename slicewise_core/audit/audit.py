@@ -77,6 +77,7 @@ def _count(slices: SliceSet, grouping: Grouping) -> tuple[dict[str, Any], dict[s
     clusters = copy_clusters(slices, grouping)
     conflicts = clusters[clusters["labels"] > 1]
     odd = odd_images(slices, grouping)
+    owners = table.loc[table["subject"] != "", ["image", "subject"]].drop_duplicates()
 
     overlap, leaks = {}, {}
     for column, parts in held_out_parts(slices).items():
@@ -101,6 +102,7 @@ def _count(slices: SliceSet, grouping: Grouping) -> tuple[dict[str, Any], dict[s
             "identical": int((clusters["size"] - clusters["versions"]).sum()),
             "near": int((clusters["versions"] - 1).sum()),
             "conflicting_images": len(conflicts),
+            "subjects_sharing": owners["subject"][owners.duplicated("image", keep=False)].nunique(),
         },
         "overlap": overlap,
         "odd": {reason: len(rows) for reason, rows in odd.items()},

@@ -17,11 +17,11 @@ _HELD_OUT = {"split": ("test slices", "training"), "fold": ("slices", "another f
 _SHORTCUTS = {
     "headers": (
         "Header shortcut: width, height and file size alone give",
-        "The classes differ in how they were stored, so a model may learn the source instead.",
+        "If the classes were stored differently, a model may learn the source instead.",
     ),
     "outline": (
         "Outline shortcut: the head's outline alone gives",
-        "The classes differ in plane, level or framing, which a model may learn instead.",
+        "If the classes differ in plane, level or framing, a model may learn that instead.",
     ),
 }
 
@@ -50,7 +50,8 @@ def verdict(audit: Audit) -> tuple[str, str]:
             what, where = _HELD_OUT[column]
             return "leaks", (
                 f"Do not trust a score on the given {column}: {overlap['leaking']:,} of "
-                f"{overlap['test_slices']:,} {what} share an image or a patient with {where}.{also}"
+                f"{overlap['test_slices']:,} {what} share an image or, it seems, a patient with "
+                f"{where}.{also}"
             )
     if is_inflated(audit["scores"]["random_split"], audit["scores"]["grouped_split"]):
         return "leaks", f"A random split inflates the score on this set: split by group.{also}"
@@ -79,7 +80,8 @@ def _leaks(audit: Audit) -> list[str]:
         kinds = {
             "identical": "a pixel-identical copy",
             "near_copy": "a near-copy",
-            "subject": "a slice of the same subject",
+            "subject": "a slice of the same subject"
+            + ", or of an ID grouped with it," * bool(audit["groups"]["merged_subjects"]),
             "inferred": "a slice that looks like the same patient's",
         }
         parts = [f"{text} for {overlap[kind]:,}" for kind, text in kinds.items() if overlap[kind]]
@@ -141,10 +143,14 @@ def _flaws(audit: Audit) -> list[str]:
             f"The {audit['slices']:,} slices hold {_count(copies['distinct'], 'distinct image')}. "
             f"The rest are copies: {copies['identical']:,} identical, {copies['near']:,} nearly so."
         )
-    if groups["merged_subjects"]:
+    if sharing := copies["subjects_sharing"]:
         sentences.append(
-            f"{groups['merged_subjects']:,} subject IDs share an image with another ID, so they "
-            "are grouped with it."
+            f"{sharing:,} subject IDs share an image with another ID, so they are grouped with it."
+        )
+    if linked := groups["merged_subjects"] - sharing:
+        sentences.append(
+            f"Subject IDs that share no copy with another, but are grouped with one for their "
+            f"spelling, a given group or a slice that looks the same: {linked:,}."
         )
     if groups["links_refused_for_size"]:
         sentences.append(
@@ -161,7 +167,7 @@ def _flaws(audit: Audit) -> list[str]:
             "so read balanced accuracy, not accuracy."
         )
     if few := [name for name, counts in audit["classes"].items() if counts["groups"] < 5]:
-        sentences.append(f"Fewer than 5 patients are too few to score: {', '.join(few)}.")
+        sentences.append(f"Fewer than 5 groups are too few to score: {', '.join(few)}.")
     if audit["skipped_files"]:
         sentences.append(f"Left out as unreadable: {_count(len(audit['skipped_files']), 'file')}.")
     return sentences
@@ -172,6 +178,6 @@ def _provenance(groups: dict[str, int]) -> str:
         return f"Every slice has an ID, of {_count(groups['known_subjects'], 'subject')} in all."
     return (
         f"No subject ID is known for {_count(groups['slices_without_subject'], 'slice')}. Their "
-        f"pixels suggest {_count(groups['inferred_groups'], 'group')}; slices of one patient that "
-        "lie far apart, or in other planes, can still fall into different groups."
+        f"files and pixels suggest {_count(groups['inferred_groups'], 'group')}; slices of one "
+        "patient that lie far apart, or in other planes, can still fall into different groups."
     )

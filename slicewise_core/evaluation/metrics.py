@@ -61,7 +61,7 @@ def evaluate(
         pooled = pool_subjects(predictions, classes)
         is_scored = not pooled.empty and is_representative(predictions)
         n_left_out = len(keys.drop_duplicates()) - len(pooled)
-        noun = "groups" if keys["inferred"].any() else "subjects"
+        noun = "group" if keys["inferred"].any() else "subject"
         metrics["subjects"] = {
             **(score(pooled, "subjects") if is_scored else dict.fromkeys(OVERALL)),
             "n_subjects": len(pooled),
@@ -75,11 +75,11 @@ def evaluate(
 def _left_out_note(n_left_out: int, n_kept: int, noun: str, is_scored: bool) -> str | None:
     if not n_left_out:
         return None
-    mixed = f"{n_left_out:,} of {n_left_out + n_kept:,} {noun}"
+    mixed = f"{n_left_out:,} of {n_left_out + n_kept:,} {noun}s"
     if is_scored:
-        return f"The score by subject leaves out {mixed}, for having slices of several classes."
+        return f"The score by {noun} leaves out {mixed}, for having slices of several classes."
     verb = "has" if n_left_out == 1 else "have"
-    return f"There is no score by subject: {mixed} {verb} slices of several classes."
+    return f"There is no score by {noun}: {mixed} {verb} slices of several classes."
 
 
 def _unit_scores(

@@ -1,7 +1,9 @@
 """A threshold between "something found" and "nothing found", chosen on validation data."""
 
 import math
+import re
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -15,6 +17,50 @@ from slicewise_core.evaluation.subjects import is_representative, pool_subjects
 Target = Literal["specificity", "sensitivity"]
 Unit = Literal["slices", "subjects"]
 OperatingPoint = dict[str, Any]
+
+# Matched against a class name's letters and digits, in lower case.
+_NOTHING_FOUND = re.compile(
+    r"(normal|healthy|control|negative)(s|controls?|brains?)?|cognitivelynormal|nc|cn|hc|no|none"
+    r"|no[nt]?(brain)?(tumou?r|cancer|stroke|lesion|disease|dement(ed|ia)|impairment|finding)s?"
+)
+
+
+@dataclass(frozen=True)
+class Aim:
+    """What the threshold between "something found" and the negative class is chosen for.
+
+    Attributes:
+        target: The score to hold at `level`.
+        level: A fraction between 0 and 1.
+    """
+
+    target: Target = "specificity"
+    level: float = 0.95
+
+    def __post_init__(self) -> None:
+        if self.target not in get_args(Target) or not 0 < self.level < 1:
+            raise SlicewiseError(
+                "An operating point needs a specificity or a sensitivity between 0 and 1, such as "
+                f"0.95, not {self.target} {self.level}."
+            )
+
+
+def find_negative_class(classes: Sequence[str], given: str | None = None) -> str | None:
+    """Return the class that means "nothing found": the one given, or the only one named so.
+
+    >>> find_negative_class(["glioma", "No Tumor"]), find_negative_class(["0", "1"])
+    ('No Tumor', '0')
+    """
+    if given is not None:
+        if str(given) not in classes:
+            raise SlicewiseError(f"The negative class {given!r} is not in {list(classes)}.")
+        return str(given)
+    if set(classes) == {"0", "1"}:
+        return "0"
+    usual = [
+        name for name in classes if _NOTHING_FOUND.fullmatch(re.sub(r"[\W_]", "", name.lower()))
+    ]
+    return usual[0] if len(usual) == 1 else None
 
 
 def choose_operating_point(
@@ -44,12 +90,7 @@ def choose_operating_point(
     """
     if negative_class not in classes:
         raise SlicewiseError(f"The negative class {negative_class!r} is not in {list(classes)}.")
-    if target not in get_args(Target) or not 0 < level < 1:
-        raise SlicewiseError(
-            "An operating point needs a specificity or a sensitivity between 0 and 1, such as "
-            f"0.95, not {target} {level}."
-        )
-    point: OperatingPoint = {"negative_class": negative_class, "target": target, "level": level}
+    point: OperatingPoint = {"negative_class": negative_class, **asdict(Aim(target, level))}
     if validation.empty:
         return None
     tables = {"slices": validation}

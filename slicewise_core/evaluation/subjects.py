@@ -9,6 +9,7 @@ from slicewise_core.evaluation.outcomes import probability_columns, require_colu
 
 # Subjects of one class only are often the plain cases, so they cannot speak for many others.
 MAX_LEFT_OUT = 0.2
+_CARRIED = ("label", "group", "block", "leak_free", "fold")
 
 
 def _text(predictions: pd.DataFrame, column: str) -> np.ndarray:
@@ -40,11 +41,11 @@ def pool_subjects(predictions: pd.DataFrame, classes: Sequence[str]) -> pd.DataF
 
     Returns:
         The columns subject, inferred, slices, prediction and p_<class>, and those of label, group,
-        block and fold that `predictions` has. The fold is blank for a subject that lies in several.
+        block, leak_free and fold that `predictions` has. A subject in several folds gets none.
     """
     columns = probability_columns(classes)
     require_columns(predictions, columns)
-    carried = [name for name in ("label", "group", "block", "fold") if name in predictions]
+    carried = [name for name in _CARRIED if name in predictions]
     table = subject_keys(predictions).join(predictions[columns + carried].reset_index(drop=True))
     subjects = table[table["subject"] != ""].groupby(["subject", "inferred"], sort=False)
 
@@ -54,6 +55,8 @@ def pool_subjects(predictions: pd.DataFrame, classes: Sequence[str]) -> pd.DataF
     pooled.insert(0, "slices", subjects.size())
     if "fold" in carried:
         pooled["fold"] = pooled["fold"].astype(str).where(subjects["fold"].nunique() == 1, "")
+    if "leak_free" in carried:
+        pooled["leak_free"] = subjects["leak_free"].all()
     if "label" in carried:
         pooled = pooled[subjects["label"].nunique() == 1]
     return pooled.reset_index()

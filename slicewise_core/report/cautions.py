@@ -16,11 +16,12 @@ def cautions(metrics: dict[str, Any]) -> list[str]:
         metrics: What `evaluate` gave, with the run's `audit` if it has one.
     """
     sentences = []
-    unfamiliar = metrics.get("n_unfamiliar", 0)
-    if unfamiliar > 1 and unfamiliar >= _MANY_UNFAMILIAR * metrics["n_slices"]:
+    scored = metrics if "n_slices" in metrics else metrics.get("as_given", {})
+    unfamiliar, count = scored.get("n_unfamiliar", 0), scored.get("n_slices", 0)
+    if unfamiliar > 1 and unfamiliar >= _MANY_UNFAMILIAR * count:
         sentences.append(
-            f"{unfamiliar / metrics['n_slices']:.0%} of these slices ({unfamiliar:,} of "
-            f"{metrics['n_slices']:,}) are unfamiliar: blank, or unlike the training data. Check "
+            f"{unfamiliar / count:.0%} of the scored slices ({unfamiliar:,} of "
+            f"{count:,}) are unfamiliar: blank, or unlike the training data. Check "
             "that the sequence, plane and preparation are those that the model learned from."
         )
     interval = metrics.get("intervals", {}).get("balanced_accuracy")

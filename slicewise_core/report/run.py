@@ -44,8 +44,7 @@ def write_run_report(
         path: The file to write.
         title: The page's heading.
         metrics: What `evaluate` gave for `predictions`. It may also hold "audit", "members" (scores
-            by name), and either "as_given" (the metrics with the leak that `predictions` are free
-            of) or "unseen" (those of the predictions that are free of it).
+            by name), and "as_given" (the metrics with the leak that `predictions` are free of).
         predictions: The scored predictions.
         classes: The model's classes.
         thumbnails: Maps row positions in `predictions` to (N, 1, H, W) uint8 pixels.
@@ -66,7 +65,8 @@ def write_run_report(
     subject_plots, training = [], training_plots(history)
     if (subjects := metrics.get("subjects", {})).get("roc_auc") is not None:
         pooled = Outcomes.from_table(pool_subjects(predictions, classes), classes)
-        subject_plots = [roc_plot(pooled, classes, subjects["per_class"], "ROC curves by subject")]
+        heading = f"ROC curves by {'group' if subjects['n_inferred'] else 'subject'}"
+        subject_plots = [roc_plot(pooled, classes, subjects["per_class"], heading)]
     page = render(
         "run.html",
         title=title,
@@ -86,7 +86,19 @@ def write_run_report(
     )
     write_text(path, page)
     if exports is not None:
-        write_exports(exports, metrics, [*plots, *subject_plots, *training])
+        write_exports(exports, metrics, [*plots, *subject_plots], training)
+
+
+def write_unscored_report(
+    path: Path, *, metrics: dict[str, Any], notes: Sequence[str], exports: Path, **page: Any
+) -> None:
+    """Write the page of a run that has no test part, or no test slice that is free of leaks.
+
+    The arguments are those of `write_run_report` that need no predictions.
+    """
+    notes = [*cautions(metrics), *notes]
+    write_text(path, render("unscored.html", metrics=metrics, notes=notes, **page))
+    write_exports(exports, metrics)
 
 
 def _worst_mistakes(

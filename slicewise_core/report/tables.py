@@ -29,7 +29,7 @@ def score_columns(scores: Metrics, intervals: Metrics, keys: Sequence[str]) -> d
 def run_tables(metrics: dict[str, Any]) -> dict[str, pd.DataFrame]:
     """Every table that the metrics give, by the name of its file."""
     units = _scored({"slices": metrics, "subjects": metrics.get("subjects")})
-    parts = units | _scored({name: metrics.get(name) for name in ("unseen", "as_given")})
+    parts = units | _scored({"as_given": metrics.get("as_given")})
     rows = {
         "scores": [_overall("scored_on", name, part) for name, part in parts.items()],
         "folds": [_overall("fold", name, fold) for name, fold in metrics.get("folds", {}).items()],

@@ -33,7 +33,10 @@ def test_the_run_folder_is_whole_and_agrees_with_itself(fesae_run, phantoms):
         "predictions.csv",
         "subjects.csv",
     }
-    assert {path.name for path in fesae_run.iterdir()} == names | {"metrics.json", "report.html"}
+    names |= {"metrics.json", "report.html", "figures", "tables"}
+    assert {path.name for path in fesae_run.iterdir()} == names
+    exports = {path.relative_to(fesae_run).as_posix() for path in fesae_run.glob("*/*")}
+    assert exports == set(read_metrics(fesae_run)["exports"])
     split = pd.read_csv(fesae_run / "split.csv").merge(pd.read_csv(phantoms))
     predictions, metrics = pd.read_csv(fesae_run / "predictions.csv"), read_metrics(fesae_run)
     assert set(split["split"]) == {"train", "val", "test"}

@@ -129,7 +129,7 @@ def test_callback_objects_work_and_their_checkpoints_open_everywhere(run, phanto
     saved, final = (
         pd.read_csv(tmp_path / f"{name}-test/predictions.csv") for name in ("saved", "run")
     )
-    pd.testing.assert_frame_equal(saved, final)
+    pd.testing.assert_frame_equal(saved, final.drop(columns="flagged"))
 
 
 def test_a_checkpoint_holds_no_picture_and_test_says_when_it_cannot_check(
@@ -180,3 +180,30 @@ def test_a_checkpoint_is_refused_once_its_extractor_has_changed(fesae_run, phant
             slicewise.load(file)
         with pytest.raises(SlicewiseError, match="version 1 of FESAEFeatures"):
             slicewise.features(source=phantoms, checkpoint=file)
+
+
+def test_no_stale_figure_or_table_stays_and_none_of_the_users_goes(
+    run, fesae_run, phantoms, tmp_path
+):
+    folder = shutil.copytree(fesae_run, tmp_path / "run")
+    own = [folder / name for name in ("figures/mine.svg", "figures/training_x.svg", "tables/a.csv")]
+    for file in own:
+        file.write_text("mine")
+    line = "fit", *QUICK, "--data.source", phantoms, "--out", folder, "--overwrite"
+    assert (folder / "tables/scores.csv").exists()
+    assert run(*line, "--data.test_fraction", 0)[0] == 0
+    written = json.loads((folder / "metrics.json").read_text())["exports"]
+    assert written == ["tables/without_images.csv"]
+    assert set(folder.glob("*/*")) == {*own, folder / written[0]}
+
+
+def test_a_run_keeps_off_a_users_table_that_has_the_name_of_its_own(run, phantoms, tmp_path):
+    (manifest := tmp_path / "tables/scores.csv").parent.mkdir()
+    table = pd.read_csv(phantoms)
+    table.assign(path=[phantoms.parent / path for path in table["path"]]).to_csv(manifest)
+    line, before = ("fit", *QUICK, "--out", tmp_path), contents(tmp_path)
+    assert "scores.csv exists" in run(*line, "--data.source", phantoms)[1]
+    assert "replace its input" in run(*line, "--data.source", manifest, "--overwrite")[1]
+    assert contents(tmp_path) == before
+    (tmp_path / "figures").write_text("mine")
+    assert "is in the way" in run(*line, "--data.source", phantoms, "--overwrite")[1]

@@ -254,3 +254,15 @@ def test_paths_are_withheld_wherever_a_config_holds_them():
     }
     plain = {"weights": "distance", "class_path": "sklearn.svm.SVC", "C": 0.5, "source": None}
     assert (_without_names(config), _without_names(plain)) == (hidden, plain)
+
+
+def test_the_score_with_a_leak_is_never_the_test_score(phantoms, tmp_path):
+    table = pd.read_csv(phantoms)
+    table["path"] = [str(phantoms.parent / path) for path in table["path"]]
+    is_test = table["subject"].str.contains("00[012]") | table["path"].str.endswith("003_0.png")
+    table.assign(split=is_test.map({True: "test", False: "train"})).to_csv(tmp_path / "parts.csv")
+    metrics = slicewise.fit(["fesae", "wandb", SMALL], tmp_path / "parts.csv", out=tmp_path / "run")
+    logged = runs_in(tmp_path)[0].history.max(numeric_only=True)
+    assert (metrics["n_slices"], metrics["as_given"]["n_slices"]) == (36, 40)
+    assert logged["test/log_loss"] == pytest.approx(metrics["log_loss"])
+    assert logged["as_given/log_loss"] == pytest.approx(metrics["as_given"]["log_loss"])

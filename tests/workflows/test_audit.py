@@ -57,7 +57,13 @@ def test_planted_leaks_are_found_and_the_manifest_closes_them(tmp_path):
     assert json.loads((out / "audit.json").read_text(encoding="utf-8")) == result
     assert result["status"] == "leaks"
     assert "8 of 17 test slices" in result["verdict"]
-    assert result["copies"] == {"distinct": 74, "identical": 1, "near": 1, "conflicting_images": 1}
+    assert result["copies"] == {
+        "distinct": 74,
+        "identical": 1,
+        "near": 1,
+        "conflicting_images": 1,
+        "subjects_sharing": 0,
+    }
     assert result["odd"] == {"blank": 1, "bright border": 1}
     found = {
         kind: [(pair["test"]["path"], pair["train"]["path"]) for pair in pairs]
@@ -199,3 +205,11 @@ def test_studies_of_several_sequences_read_back_as_the_same_set(tmp_path, layout
     assert (len(after), after.sequences) == (12, ("t1", "flair"))
     kept = ["key", "label", "subject", "study"]
     pd.testing.assert_frame_equal(after.table[kept], before.table[kept])
+
+
+def test_ids_are_said_to_share_an_image_only_if_they_do():
+    slices = labelled([scan(seed)[0] for seed in (0, 0, 1, 2, 3, 4)], "aaabbb")
+    slices.table["subject"] = ["x", "y", "z", "007", "7", "w"]
+    slices.table["hint"] = ["", "", "", "7", "7", ""]
+    findings = " ".join(short_audit(slices, assign_groups(slices, CPU))["findings"])
+    assert "2 subject IDs share an image" in findings and "looks the same: 2." in findings

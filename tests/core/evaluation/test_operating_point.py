@@ -9,7 +9,11 @@ from sklearn import metrics as sk
 
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.metrics import evaluate
-from slicewise_core.evaluation.operating_point import choose_operating_point, flag
+from slicewise_core.evaluation.operating_point import (
+    choose_operating_point,
+    find_negative_class,
+    flag,
+)
 
 CLASSES = ["glioma", "normal", "stroke"]
 
@@ -82,3 +86,21 @@ def test_no_point_without_both_sides_and_bad_settings_are_refused():
         choose_operating_point(table, CLASSES, "healthy")
     with pytest.raises(SlicewiseError, match="between 0 and 1"):
         choose_operating_point(table, CLASSES, "normal", level=95)
+
+
+@pytest.mark.parametrize(
+    ("classes", "expected"),
+    [
+        (["glioma", "no_tumor"], "no_tumor"),
+        (["MildDemented", "NonDemented"], "NonDemented"),
+        (["AD", "CN", "MCI"], "CN"),
+        (["Healthy Controls", "Stroke"], "Healthy Controls"),
+        (["no", "yes"], "no"),
+        (["abnormal", "normal"], "normal"),
+        (["0", "1", "2"], None),
+        (["benign", "malignant"], None),
+        (["control", "normal", "stroke"], None),
+    ],
+)
+def test_a_usual_name_marks_the_negative_class(classes, expected):
+    assert find_negative_class(classes) == expected

@@ -78,7 +78,7 @@ def test_the_page_is_complete_and_offline(report):
             table, classes, members, notes=["Synthetic."], findings=["Copies."], history=HISTORY
         )
     assert page.index("Synthetic.") < page.index(f"{(table.label == table.prediction).mean():.1%}")
-    for text in ["Copies.", "12.3%", "By subject", "By fold", "seed: 0", "not a medical device"]:
+    for text in ["Copies.", "12.3%", "By group", "By fold", "seed: 0", "not a medical device"]:
         assert text in page
     assert "://" not in page
     sources = re.findall(r'src="data:image/(\S+);base64,([^"]+)"', page)
@@ -104,15 +104,6 @@ def test_names_stay_text(report):
     assert all(f"{name} (AUC" in html.unescape(page) for name in ODD_NAMES)
 
 
-def test_unseen_slices_lead(report):
-    classes = ["a", "b"]
-    table = scored(classes, skill=0.3)
-    unseen = evaluate(table[:14], classes)
-    page = report(table, classes, {"unseen": unseen})
-    assert re.search("<b>(.*?)</b>", page)[1] == percent(unseen["accuracy"])
-    assert page.index("14 slices") < page.index("On all 120 slices")
-
-
 def test_the_score_as_given_stands_below_the_one_without_the_leak(report):
     table = scored(["a", "b"], skill=0.3)
     given = evaluate(scored(["a", "b"], 200, skill=3), ["a", "b"])
@@ -127,7 +118,7 @@ def test_the_box_appears_only_with_a_warning_and_many_unfamiliar_slices_lead_it(
     assert "Read this first" not in page
     assert "By patient." in page and "&lt;m&gt;.ckpt" in page
     page = report(table.assign(unfamiliar=table.index < 90), ["a", "b"], notes=["Other."])
-    assert page.index("Read this first") < page.index("75% of these") < page.index("Other.")
+    assert page.index("Read this first") < page.index("75% of the scored") < page.index("Other.")
 
 
 @pytest.mark.parametrize(("skill", "is_rival"), [(1, True), (9, False)])
@@ -149,7 +140,7 @@ def test_each_figure_and_table_gets_a_file(report, tmp_path):
 
     figures = {file.stem: ElementTree.parse(file) for file in tmp_path.glob("figures/*.svg")}
     assert len(figures) == page.count("image/svg+xml") + 2  # and the confusion matrices
-    for name in ("roc_curves", "roc_curves_by_subject", "slices_confusion"):
+    for name in ("roc_curves", "roc_curves_by_group", "slices_confusion"):
         assert "<b> &" in "".join(figures[name].getroot().itertext())
 
     tables = {file.stem: pd.read_csv(file) for file in tmp_path.glob("tables/*.csv")}
@@ -185,7 +176,7 @@ def test_weak_evidence_is_called_out(report, rows, skill, sentence):
 
 def test_no_subject_can_be_pooled(report):
     table = scored(["a", "b"]).assign(label=["a", "b"] * 60)
-    assert "no score by subject: 60 of 60 groups" in report(table, ["a", "b"])
+    assert "no score by group: 60 of 60 groups" in report(table, ["a", "b"])
 
 
 def test_with_many_classes_the_weakest_get_the_colours():
