@@ -3,6 +3,7 @@
 The number of runs depends on the data, so these functions wait for the device a few times.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,19 +30,24 @@ class Components(NamedTuple):
 
 
 def frame(planes: Tensor) -> Tensor:
-    """Surround each plane with zeros, so that flat offsets never join two rows or planes."""
-    return F.pad(planes, (1, 1, 1, 1))
+    """Surround each plane or volume with zeros, so that flat offsets never join two rows."""
+    return F.pad(planes, (1, 1) * (planes.ndim - 1))
+
+
+def flat_offset(framed: Tensor, step: Sequence[int]) -> int:
+    """How far a step along each axis of a plane or volume leads in the flattened batch."""
+    return sum(count * framed.shape[axis:].numel() for axis, count in enumerate(step, 2))
 
 
 def find_components(planes: Tensor, *, diagonal: bool = True) -> Components:
-    """Find the connected sets of equal, non-zero values in (N, H, W) planes.
+    """Find the connected sets of equal, non-zero values in (N, H, W) or (N, D, H, W) arrays.
 
     Args:
         planes: Booleans or integers.
-        diagonal: Whether pixels that touch at a corner are connected.
+        diagonal: Whether elements that touch at an edge or a corner are connected.
     """
     framed = frame(planes)
-    stride, line = framed.shape[-1], framed.flatten()
+    line = framed.flatten()
     is_start = F.pad(line[1:] != line[:-1], (1, 0), value=True)
     starts = is_start.nonzero()[:, 0]
     lengths = starts.diff(append=starts.new_full((1,), len(line)))
@@ -52,38 +58,53 @@ def find_components(planes: Tensor, *, diagonal: bool = True) -> Components:
     def matches(offset: int) -> Tensor:
         return (line.gather(0, (starts + offset).clamp_(0, len(line) - 1)) == values) & filled
 
+    def edges(touches: Tensor, offset: Tensor | int) -> Tensor:
+        runs = touches.nonzero()[:, 0]
+        return torch.stack([runs, run_at.gather(0, (starts + offset).gather(0, runs))])
+
     # Of two runs that touch, the one that starts later touches the other with its first pixel.
-    above, below = matches(-stride), matches(stride - 1)
-    step = above * stride
-    if diagonal:
-        step += (matches(-stride - 1) & ~above) * (stride + 1)
-    else:
-        below &= matches(stride)
-    parent = _roots(run_at.gather(0, starts - step))
-    upper = below.nonzero()[:, 0]
-    lower = run_at.gather(0, starts.gather(0, upper) + (stride - 1))
-    root = _merge(parent, upper, lower)
+    to_parent, links = torch.zeros_like(starts), []
+    for number, stride in enumerate(_row_offsets(framed, diagonal)):
+        above, below = matches(-stride), matches(stride - 1)
+        step = above * stride
+        if diagonal:
+            step += (matches(-stride - 1) & ~above) * (stride + 1)
+        else:
+            below &= matches(stride)
+        links.append(edges(below, stride - 1))
+        if not number:
+            to_parent = step
+        else:  # A run has one parent, so its further neighbours become edges.
+            links.append(edges((step > 0) & (to_parent > 0), -step))
+            to_parent = to_parent.where(to_parent > 0, step)
+    root = _merge(_roots(run_at.gather(0, starts - to_parent)), *torch.cat(links, 1))
 
     is_first = (root == torch.arange(len(root), device=root.device)) & filled
     first = is_first.nonzero()[:, 0]
     number = (is_first.cumsum(0) * is_first).gather(0, root)
     area = lengths.new_zeros(len(first) + 1).scatter_add_(0, number, lengths)[1:]
-    plane = starts.gather(0, first) // (framed.shape[-2] * stride)
+    plane = starts.gather(0, first) // framed.shape[1:].numel()
     return Components(plane, values.gather(0, first), area, number - 1, lengths)
 
 
 def label_components(planes: Tensor, *, diagonal: bool = True) -> tuple[Tensor, Components]:
-    """Give each pixel of (N, H, W) planes its component's number, and -1 where it is zero.
+    """Give each pixel of planes or volumes its component's number, and -1 where it is zero.
 
     >>> label_components(torch.tensor([[[1, 0, 1], [1, 0, 2]]]))[0].tolist()
     [[[0, -1, 1], [0, -1, 2]]]
     """
-    count, height, width = planes.shape
     found = find_components(planes, diagonal=diagonal)
-    labels = found.run_component.repeat_interleave(
-        found.run_length, output_size=count * (height + 2) * (width + 2)
-    )
-    return labels.view(count, height + 2, width + 2)[:, 1:-1, 1:-1], found
+    framed = torch.Size([len(planes), *(side + 2 for side in planes.shape[1:])])
+    labels = found.run_component.repeat_interleave(found.run_length, output_size=framed.numel())
+    return labels.view(framed)[:, *[slice(1, -1)] * (planes.ndim - 1)], found
+
+
+def _row_offsets(framed: Tensor, diagonal: bool) -> list[int]:
+    """The flat offsets of the later rows that a row touches."""
+    if framed.ndim == 3:
+        return [framed.shape[-1]]
+    steps = [(0, 1, 0), (1, 0, 0), *([(1, -1, 0), (1, 1, 0)] if diagonal else [])]
+    return [flat_offset(framed, step) for step in steps]
 
 
 def _roots(parent: Tensor) -> Tensor:

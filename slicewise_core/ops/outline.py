@@ -1,6 +1,7 @@
-"""Measures of the outline of boolean (N, H, W) masks, in pixels.
+"""Measures of the outline of boolean (N, H, W) masks.
 
 The outline is that of marching squares: it runs through the midpoints of the pixels' edges.
+A `spacing` is the (N, 2) distance between rows and between columns.
 """
 
 import math
@@ -21,7 +22,7 @@ def extents(masks: Tensor) -> tuple[Tensor, Tensor]:
     return (width - before).where(after > 0, _FAR), (after - 1).where(after > 0, -_FAR)
 
 
-def area_and_perimeter(masks: Tensor) -> tuple[Tensor, Tensor]:
+def area_and_perimeter(masks: Tensor, spacing: Tensor) -> tuple[Tensor, Tensor]:
     """The area inside the outline, and its length. Pixels that meet at a corner stay apart."""
     padded = F.pad(masks.to(torch.uint8), (1, 1, 1, 1))
     falling = padded[:, :-1, :-1] + padded[:, 1:, 1:]
@@ -29,20 +30,30 @@ def area_and_perimeter(masks: Tensor) -> tuple[Tensor, Tensor]:
     one, two, three, four = ((corners == n).sum((1, 2)).double() for n in (1, 2, 3, 4))
     crossed = ((corners == 2) & (falling != 1)).sum((1, 2))
     straight, tips = two - crossed, one + 2 * crossed
-    return four + (7 * three + 4 * straight + tips) / 8, straight + (tips + three) * math.sqrt(0.5)
+    level = ((corners == 2) & (padded[:, :-1, :-1] == padded[:, :-1, 1:])).sum((1, 2))
+    down, across = spacing.unbind(1)
+    area = (four + (7 * three + 4 * straight + tips) / 8) * down * across
+    slanted = (tips + three) * torch.hypot(down, across) / 2
+    return area, level * across + (straight - level) * down + slanted
 
 
-def diameter(masks: Tensor) -> Tensor:
+def diameter(masks: Tensor, spacing: Tensor) -> Tensor:
     """The greatest distance between two points of the outline; 0 for an empty mask."""
-    left, right = _half_pixel_extents(masks)
-    y = torch.arange(left.shape[1], device=masks.device, dtype=left.dtype)
-    # Expanded, (right - left)² + (y - y')² for all pairs of rows is one exact matrix product.
+    if masks.shape[1] > masks.shape[2]:
+        masks, spacing = masks.mT, spacing.flip(1)
+    return widest_span(*_half_pixel_extents(masks), spacing / 2)
+
+
+def widest_span(left: Tensor, right: Tensor, spacing: Tensor) -> Tensor:
+    """The greatest distance within each plane's points, given the (N, H) `extents` of its rows."""
+    y = torch.arange(left.shape[1], device=left.device) * spacing[:, :1]
+    # Expanded, (right - left)² + (y - y')² for all pairs of rows is one matrix product.
     filled = (left <= right)[..., None]
-    a, b = (torch.stack([x, y.expand_as(x)], 2) for x in (right, left))
+    a, b = (torch.stack([x * spacing[:, 1:], y], 2) for x in (right, left))
     ones = torch.ones_like(a[..., :1])
     a = torch.cat([-2 * a, a.square().sum(2, keepdim=True), ones], 2) * filled
     b = torch.cat([b, ones, b.square().sum(2, keepdim=True)], 2) * filled
-    return (a @ b.mT).amax((1, 2)).sqrt() / 2
+    return (a @ b.mT).amax((1, 2)).clamp(min=0).sqrt()
 
 
 def solidity(masks: Tensor) -> Tensor:

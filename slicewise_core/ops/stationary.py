@@ -29,18 +29,21 @@ def filter_reach(wavelet: str) -> int:
     return max(abs(shift) for taps in filter_taps(wavelet) for shift, _ in taps)
 
 
-def swt2(x: Tensor, *, wavelet: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """One level of the periodic transform of floating-point (..., H, W) planes.
+def swt(x: Tensor, *, wavelet: str, dims: int = 2) -> list[Tensor]:
+    """One level of the periodic transform along the last `dims` axes of floating-point `x`.
 
     Each product is rounded and then added in PyWavelets' order, which a convolution would not
     do. On a flat patch a detail band is zero but for rounding, and the sign of that rounding
     decides the pixel's grey-level bin.
 
     Returns:
-        LL, LH, HL and HH, each shaped as `x`. The first letter is the filter along the width.
+        LL, LH, HL and HH, or LLL, LLH and so on to HHH, each shaped as `x`. The first letter is
+        the filter along the last axis.
     """
-    low, high = _split(x, wavelet, -1)
-    return (*_split(low, wavelet, -2), *_split(high, wavelet, -2))
+    bands = [x]
+    for axis in range(-1, -dims - 1, -1):
+        bands = [half for band in bands for half in _split(band, wavelet, axis)]
+    return bands
 
 
 def _split(x: Tensor, wavelet: str, dim: int) -> tuple[Tensor, Tensor]:

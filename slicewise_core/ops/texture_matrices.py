@@ -1,17 +1,22 @@
 """Texture matrices of a region, as the Image Biomarker Standardisation Initiative defines them.
 
-Each function takes int16 (N, H, W) grey levels, 1 to `levels` in the region and 0 outside it,
-and returns float64 counts whose row i stands for level i + 1.
+Each function takes int16 grey levels, 1 to `levels` in the region and 0 outside it, as (N, H, W)
+planes or (N, D, H, W) volumes. It returns float64 counts whose row i stands for level i + 1.
 """
+
+from collections.abc import Sequence
+from itertools import product
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from slicewise_core.ops.components import find_components, frame
+from slicewise_core.ops.components import find_components, flat_offset, frame
 
-DIRECTIONS = ((0, 1), (1, 1), (1, 0), (1, -1))
-_NEIGHBOURS = (*DIRECTIONS, *((-down, -right) for down, right in DIRECTIONS))
+
+def directions(dims: int) -> list[tuple[int, ...]]:
+    """The steps to a neighbour, one of each opposite pair: 4 in a plane, and 13 in a volume."""
+    return [step for step in product((-1, 0, 1), repeat=dims) if step > (0,) * dims]
 
 
 def histogram(index: Tensor, bins: int, weights: Tensor | None = None) -> Tensor:
@@ -22,22 +27,23 @@ def histogram(index: Tensor, bins: int, weights: Tensor | None = None) -> Tensor
 
 
 def cooccurrence_matrices(grey: Tensor, levels: int) -> Tensor:
-    """Symmetric counts of neighbouring pairs in each direction: (N, 4, levels, levels)."""
+    """Symmetric counts of neighbouring pairs in each direction: (N, directions, G, G)."""
     side = levels + 1
     framed, row = frame(grey), grey.to(_index_type(side**2)) * side
-    pairs = [histogram((row + _shifted(framed, *step)).flatten(1), side**2) for step in DIRECTIONS]
+    steps = directions(grey.ndim - 1)
+    pairs = [histogram((row + _shifted(framed, step)).flatten(1), side**2) for step in steps]
     counts = torch.stack(pairs, 1).unflatten(2, (side, side))[..., 1:, 1:]
     return (counts + counts.mT).double()
 
 
 def run_length_matrices(grey: Tensor, levels: int) -> Tensor:
-    """Counts of runs in each direction, column j for length j + 1: (N, 4, levels, longest run)."""
-    framed, longest = frame(grey), max(grey.shape[1:])
-    line = framed.flatten()
-    ahead = [
-        _equal_ahead(line, down * framed.shape[-1] + right, longest) for down, right in DIRECTIONS
-    ]
-    width = int(torch.stack([counts.amax() for counts in ahead]).amax()) + 2
+    """Counts of runs, column j for length j + 1: (N, directions, levels, longest run)."""
+    framed = frame(grey)
+    line, ahead = framed.flatten(), []
+    for step in directions(grey.ndim - 1):
+        longest = min(side for side, moves in zip(grey.shape[1:], step, strict=True) if moves)
+        ahead.append(_equal_ahead(line, flat_offset(framed, step), longest))
+    width = int(torch.stack([counts.amax().int() for counts in ahead]).amax()) + 2
     row = line.to(_index_type((levels + 1) * width)) * width
     cells = [(row + counts.to(row.dtype)).view(len(grey), -1) for counts in ahead]
     pixels = torch.stack([histogram(index, (levels + 1) * width) for index in cells], 1)
@@ -46,7 +52,7 @@ def run_length_matrices(grey: Tensor, levels: int) -> Tensor:
 
 
 def size_zone_matrix(grey: Tensor, levels: int) -> tuple[Tensor, Tensor]:
-    """Counts of 8-connected zones, with a column only for each size that occurs in the plane.
+    """Counts of zones, joined at corners too, with a column only for each size that occurs.
 
     Returns:
         The (N, levels, columns) counts and the (N, columns) sizes. Spare columns have size 1.
@@ -64,11 +70,14 @@ def size_zone_matrix(grey: Tensor, levels: int) -> tuple[Tensor, Tensor]:
 
 
 def dependence_matrix(grey: Tensor, levels: int) -> Tensor:
-    """Counts of pixels, column j for j neighbours of the same level: (N, levels, 9)."""
-    framed, cells = frame(grey), grey * 9 + 8
-    for step in _NEIGHBOURS:
-        cells -= (_shifted(framed, *step) ^ grey).sign_()
-    return histogram(cells.flatten(1), (levels + 1) * 9).view(len(grey), -1, 9)[:, 1:].double()
+    """Counts of pixels, column j for j neighbours of the same level: (N, levels, 9 or 27)."""
+    dims = grey.ndim - 1
+    width = 3**dims
+    framed, cells = frame(grey), grey * width + (width - 1)
+    for step in filter(any, product((-1, 0, 1), repeat=dims)):
+        cells -= (_shifted(framed, step) ^ grey).sign_()
+    counts = histogram(cells.flatten(1), (levels + 1) * width)
+    return counts.view(len(grey), -1, width)[:, 1:].double()
 
 
 def tone_differences(grey: Tensor, levels: int) -> Tensor:
@@ -96,12 +105,15 @@ def _equal_ahead(line: Tensor, step: int, longest: int) -> Tensor:
     return ahead
 
 
-def _shifted(framed: Tensor, down: int, right: int) -> Tensor:
-    height, width = framed.shape[-2:]
-    return framed[:, 1 + down : height - 1 + down, 1 + right : width - 1 + right]
+def _shifted(framed: Tensor, step: Sequence[int]) -> Tensor:
+    for axis, count in enumerate(step, 1):
+        framed = framed.narrow(axis, 1 + count, framed.shape[axis] - 2)
+    return framed
 
 
 def _sum_of_neighbours(planes: Tensor) -> Tensor:
-    framed = frame(planes)
-    rows = framed[:, :-2] + framed[:, 1:-1] + framed[:, 2:]
-    return rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:] - planes
+    total = frame(planes)
+    for axis, side in enumerate(planes.shape[1:], 1):
+        before, own, after = (total.narrow(axis, start, side) for start in range(3))
+        total = before + own + after
+    return total - planes

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from slicewise_core.ops import (
@@ -18,8 +19,10 @@ from slicewise_core.ops import (
     pairs,
     percentiles,
     pooling,
+    splines,
     stationary,
     structure,
+    surface,
     texture_matrices,
     tissue,
     wavelet,
@@ -29,6 +32,19 @@ from slicewise_core.ops import (
 def _levels(slices: Tensor) -> Tensor:
     """(B, H, W) grey levels from 1 to 8."""
     return slices[:, 0].long() // 32 + 1
+
+
+def _spacing(masks: Tensor) -> Tensor:
+    """Another spacing along each axis of (N, ...) masks."""
+    return torch.arange(1, masks.ndim, device=masks.device).double().expand(len(masks), -1)
+
+
+def _on_planes(op: Callable[[Tensor, Tensor], Any]) -> Callable[[Tensor], Any]:
+    return lambda x: op(x[:, 0] > 100, _spacing(x[:, 0]))
+
+
+def _on_a_volume(op: Callable[[Tensor, Tensor], Any]) -> Callable[[Tensor], Any]:
+    return lambda x: op(x[None, :, 0] > 100, _spacing(x)[:1])
 
 
 def _tissue_maps(slices: Tensor) -> Tensor:
@@ -56,16 +72,21 @@ OPS: dict[str, Callable[[Tensor], Any]] = {
     "opening": lambda x: morphology.opening(x > 100, 2),
     "closing": lambda x: morphology.closing(x > 100, 2),
     "fill_holes": lambda x: morphology.fill_holes(x > 100),
-    "area_and_perimeter": lambda x: outline.area_and_perimeter(x[:, 0] > 100),
-    "diameter": lambda x: outline.diameter(x[:, 0] > 100),
+    "area_and_perimeter": _on_planes(outline.area_and_perimeter),
+    "diameter": _on_planes(outline.diameter),
     "solidity": lambda x: outline.solidity(x[:, 0] > 100),
     "pair_properties": lambda x: pairs.pair_properties(x, levels=256),
     "masked_percentiles": lambda x: percentiles.masked_percentiles(
         x.flatten(1).float(), x.flatten(1) > 20, (10, 50, 90)
     ),
     "grid_means": lambda x: pooling.grid_means(x.float(), 7),
-    "swt2": lambda x: stationary.swt2(x.float(), wavelet="coif1"),
+    "interpolate_spline": lambda x: splines.interpolate_spline(
+        x.double(), torch.linspace(0, 9, 25, device=x.device).double(), -1
+    ),
+    "swt": lambda x: stationary.swt(x.float(), wavelet="coif1"),
     "structure_maps": structure.structure_maps,
+    "volume_and_area": _on_a_volume(surface.volume_and_area),
+    "diameters": _on_a_volume(surface.diameters),
     "cooccurrence_matrices": lambda x: texture_matrices.cooccurrence_matrices(_levels(x), 8),
     "run_length_matrices": lambda x: texture_matrices.run_length_matrices(_levels(x), 8),
     "size_zone_matrix": lambda x: texture_matrices.size_zone_matrix(_levels(x), 8),

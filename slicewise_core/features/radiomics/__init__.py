@@ -1,5 +1,5 @@
 """Radiomic features of a region, under the names and definitions of PyRadiomics."""
 
-from slicewise_core.features.radiomics.extractor import Radiomics
+from slicewise_core.features.radiomics.extractor import Radiomics, Radiomics3D
 
-__all__ = ["Radiomics"]
+__all__ = ["Radiomics", "Radiomics3D"]

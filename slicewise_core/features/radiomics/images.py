@@ -1,22 +1,23 @@
 """The derived images on which the features are repeated: wavelet bands and filters."""
 
+from itertools import product
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from slicewise_core.features.radiomics.region import ratio
-from slicewise_core.ops.stationary import swt2
+from slicewise_core.ops.stationary import swt
 
 Filter = Literal["square", "squareroot", "logarithm", "exponential", "gradient"]
 
 
-def band_names(levels: int) -> list[str]:
+def band_names(levels: int, dims: int) -> list[str]:
     """The names of what `wavelet_bands` returns."""
     prefixes = [f"wavelet{level if level > 1 else ''}" for level in range(1, levels + 1)]
-    details = [f"{prefix}-{band}" for prefix in prefixes for band in ("LH", "HL", "HH")]
-    return details + [f"{prefix}-LL" for prefix in prefixes[-1:]]
+    low, *high = map("".join, product("LH", repeat=dims))
+    details = [f"{prefix}-{band}" for prefix in prefixes for band in high]
+    return details + [f"{prefix}-{low}" for prefix in prefixes[-1:]]
 
 
 def wavelet_bands(x: Tensor, wavelet: str, levels: int) -> list[Tensor]:
@@ -26,19 +27,22 @@ def wavelet_bands(x: Tensor, wavelet: str, levels: int) -> list[Tensor]:
     """
     bands: list[Tensor] = []
     for _ in range(levels):
-        x, *details = swt2(x, wavelet=wavelet)
+        x, *details = swt(x, wavelet=wavelet, dims=x.ndim - 1)
         bands += details
     return [*bands, x] if levels else []
 
 
-def apply_filter(x: Tensor, name: Filter) -> Tensor:
-    """Filter whole (N, H, W) slices. The four curves keep each slice's greatest magnitude."""
+def apply_filter(x: Tensor, name: Filter, spacing: Tensor) -> Tensor:
+    """Filter whole slices or volumes. The four curves keep the greatest magnitude of each."""
+    axes = tuple(range(1, x.ndim))
     if name == "gradient":
-        padded = F.pad(x, (1, 1, 1, 1), mode="replicate")
-        down = padded[:, 2:, 1:-1] - padded[:, :-2, 1:-1]
-        across = padded[:, 1:-1, 2:] - padded[:, 1:-1, :-2]
-        return (down.square() + across.square()).sqrt() / 2
-    peak = x.abs().amax((1, 2), keepdim=True)
+        squares = torch.zeros_like(x)
+        for axis, step in zip(axes, spacing.T.view(len(axes), -1, *[1] * len(axes)), strict=True):
+            at = torch.arange(side := x.shape[axis], device=x.device)
+            after, before = (x.index_select(axis, (at + by).clamp(0, side - 1)) for by in (1, -1))
+            squares += ((after - before) / step).square()
+        return squares.sqrt() / 2
+    peak = x.abs().amax(axes, keepdim=True)
     if name == "square":
         return (ratio(torch.ones_like(peak), peak.sqrt()) * x).square()
     if name == "squareroot":

@@ -1,10 +1,12 @@
 """PyRadiomics' feature names, in its order."""
 
-SHAPE = [
-    f"shape2D_{name}"
-    for name in """Elongation MajorAxisLength MaximumDiameter MeshSurface MinorAxisLength Perimeter
-    PerimeterSurfaceRatio PixelSurface Sphericity""".split()  # noqa: SIM905
-]
+_SHAPES = {
+    "shape2D": """Elongation MajorAxisLength MaximumDiameter MeshSurface MinorAxisLength Perimeter
+        PerimeterSurfaceRatio PixelSurface Sphericity""",
+    "shape": """Elongation Flatness LeastAxisLength MajorAxisLength Maximum2DDiameterColumn
+        Maximum2DDiameterRow Maximum2DDiameterSlice Maximum3DDiameter MeshVolume MinorAxisLength
+        Sphericity SurfaceArea SurfaceVolumeRatio VoxelVolume""",
+}
 
 _FAMILIES = {
     "firstorder": """10Percentile 90Percentile Energy Entropy InterquartileRange Kurtosis Maximum
@@ -32,4 +34,9 @@ _FAMILIES = {
     "ngtdm": "Busyness Coarseness Complexity Contrast Strength",
 }
 
+# By the number of dimensions.
+SHAPE = {
+    dims: [f"{family}_{name}" for name in _SHAPES[family].split()]
+    for dims, family in ((2, "shape2D"), (3, "shape"))
+}
 PER_IMAGE = [f"{family}_{name}" for family, names in _FAMILIES.items() for name in names.split()]

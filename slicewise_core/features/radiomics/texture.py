@@ -33,7 +33,7 @@ def texture_features(grey: Tensor, levels: int) -> dict[str, Tensor]:
     """Every feature that needs binning, as `<family>_<name>`: (N,).
 
     Args:
-        grey: int16 (N, H, W), from 1 to at most `levels` in the region and 0 outside it.
+        grey: int16 planes or volumes, from 1 to at most `levels` in the region and 0 outside it.
         levels: The number of rows of the matrices. Spare rows change no value.
     """
     dependences = matrices.dependence_matrix(grey, levels)
@@ -41,10 +41,12 @@ def texture_features(grey: Tensor, levels: int) -> dict[str, Tensor]:
     share = ratio(pixels, pixels.sum(1, keepdim=True))
     runs = matrices.run_length_matrices(grey, levels)
     per_direction = _size_features(runs, _from_one(runs), _RUNS)
+    cooccurrences = matrices.cooccurrence_matrices(grey, levels)
+    counted = _directions_of_runs(cooccurrences, grey.ndim - 1)
     families = {
         "firstorder": {"Entropy": _entropy(share), "Uniformity": share.square().sum(1)},
-        "glcm": _cooccurrence_features(matrices.cooccurrence_matrices(grey, levels), pixels),
-        "glrlm": {name: values.mean(1) for name, values in per_direction.items()},
+        "glcm": _cooccurrence_features(cooccurrences, pixels),
+        "glrlm": {name: (values * counted).sum(1) for name, values in per_direction.items()},
         "glszm": _size_features(*matrices.size_zone_matrix(grey, levels), _ZONES),
         "gldm": _size_features(dependences, _from_one(dependences), _DEPENDENCES),
         "ngtdm": _tone_features(matrices.tone_differences(grey, levels), share, pixels.sum(1)),
@@ -54,6 +56,13 @@ def texture_features(grey: Tensor, levels: int) -> dict[str, Tensor]:
         for family, features in families.items()
         for name, values in features.items()
     }
+
+
+def _directions_of_runs(cooccurrences: Tensor, dims: int) -> Tensor:
+    """Each direction's weight. In a volume, those in which the region has no pair are left out."""
+    has_pairs = cooccurrences.sum((2, 3)) > 0
+    counted = (has_pairs | ~has_pairs.any(1, keepdim=True) | (dims == 2)).double()
+    return counted / counted.sum(1, keepdim=True)
 
 
 def _from_one(like: Tensor) -> Tensor:
@@ -103,7 +112,7 @@ def _size_features(counts: Tensor, sizes: Tensor, words: _Words) -> dict[str, Te
 
 
 def _cooccurrence_features(counts: Tensor, pixels: Tensor) -> dict[str, Tensor]:
-    """Features of symmetric (N, 4, G, G) counts, averaged over the directions that hold a pair."""
+    """Features of symmetric (N, directions, G, G) counts, averaged over those with a pair."""
     levels = counts.shape[-1]
     pairs = counts.sum((2, 3))
     p = counts / pairs.clamp(min=1)[..., None, None]

@@ -7,7 +7,7 @@ import torch
 
 from slicewise_core.data.phantoms import draw_subject
 from slicewise_core.errors import SlicewiseError
-from slicewise_core.features.radiomics import Radiomics, extractor
+from slicewise_core.features.radiomics import Radiomics, measurement
 from slicewise_core.ops.denoise import DENOISERS
 from slicewise_core.segmentation.solidity import SoliditySegmenter
 from slicewise_core.specs import build, describe
@@ -56,7 +56,7 @@ def test_a_row_depends_on_neither_its_batch_nor_its_bucket(budget, monkeypatch, 
     masks[0, :, :5, :4] = masks[1, :, 15:, 9:] = masks[2] = masks[3, :, 2:19, 16:] = True
     slices, masks = slices.to(device), masks.to(device)
     together = Radiomics()(slices, masks)
-    monkeypatch.setattr(extractor, "_bucket_size", lambda _: budget)
+    monkeypatch.setattr(measurement, "_bucket_size", lambda _: budget)
     torch.testing.assert_close(Radiomics()(slices, masks), together, rtol=1e-6, atol=1e-6)
 
 
@@ -88,6 +88,23 @@ def test_the_users_mask_comes_before_the_segmenter(tumours):
     assert radiomics.view.masks
     assert torch.equal(radiomics(tumours), radiomics(tumours, SoliditySegmenter()(tumours)))
     assert named(radiomics, tumours, tumours >= 0)["original_shape2D_PixelSurface"] == 64**2
+
+
+def test_rings_lie_around_the_region_and_position_is_within_the_head():
+    slices = torch.zeros(1, 1, 60, 50)
+    for value, rows, columns in [
+        (50, (10, 50), (5, 45)),
+        (90, (16, 24), (31, 39)),
+        (200, (18, 22), (33, 37)),
+    ]:
+        slices[..., slice(*rows), slice(*columns)] = value
+    radiomics = Radiomics(levels=0, rings=[2, 4], position=True)
+    features = named(radiomics, slices, slices == 200)
+    assert features["ring2_firstorder_Minimum"] == features["ring2_firstorder_Maximum"] == 90
+    assert features["ring4_firstorder_Median"] == 50
+    place = [features[f"position_{name}"] for name in ("Down", "Across", "AreaShare")]
+    assert place == pytest.approx([-0.5, 0.5, 0.01])
+    assert radiomics(slices * 0, slices < 0).isfinite().all()
 
 
 def test_too_many_grey_levels_are_refused_and_a_wider_bin_helps():
@@ -155,6 +172,8 @@ def test_settings_survive_as_plain_data(tumours):
     ("settings", "message"),
     [
         ({"bin_width": 0}, "bin_width"),
+        ({"rings": [0]}, "rings"),
+        ({"rings": [2.5]}, "rings"),
         ({"levels": -1}, "levels"),
         ({"wavelet": "coif"}, "Unknown wavelet"),
         ({"wavelet": "morl"}, "Unknown wavelet"),

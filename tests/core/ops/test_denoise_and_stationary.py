@@ -6,7 +6,7 @@ from skimage import filters, metrics, restoration
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from slicewise_core.ops import denoise
-from slicewise_core.ops.stationary import filter_taps, swt2
+from slicewise_core.ops.stationary import filter_taps, swt
 
 
 @pytest.fixture
@@ -23,8 +23,16 @@ def apply(function, images, device, *args):
 def test_the_stationary_transform_is_that_of_pywavelets(wavelet, images, device):
     images = images[:, :48]
     expected = pywt.swtn(images, wavelet, level=1, axes=(2, 1))[0]
-    bands = swt2(torch.tensor(images, device=device), wavelet=wavelet)
+    bands = swt(torch.tensor(images, device=device), wavelet=wavelet)
     for band, name in zip(bands, ["aa", "ad", "da", "dd"], strict=True):
+        np.testing.assert_allclose(band.cpu(), expected[name], atol=1e-11)
+
+
+def test_the_stationary_transform_of_a_volume(device):
+    volume = np.random.default_rng(0).normal(size=(4, 10, 8))
+    expected = pywt.swtn(volume, "coif1", level=1, axes=(2, 1, 0))[0]
+    bands = swt(torch.tensor(volume, device=device), wavelet="coif1", dims=3)
+    for band, name in zip(bands, sorted(expected), strict=True):
         np.testing.assert_allclose(band.cpu(), expected[name], atol=1e-11)
 
 
@@ -78,4 +86,4 @@ def test_the_filters_never_wait_for_the_device():
     with FakeTensorMode():
         images = torch.zeros(2, 1, 16, 16, device="cuda")
         results = [denoise.ideal_lowpass(images, 0.5), denoise.butterworth_lowpass(images, 0.5)]
-        assert all(result.is_cuda for result in [*results, *swt2(images, wavelet="coif1")])
+        assert all(result.is_cuda for result in [*results, *swt(images, wavelet="coif1")])

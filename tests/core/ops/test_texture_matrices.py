@@ -1,6 +1,7 @@
 """Texture matrices against loops over pixels."""
 
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from slicewise_core.ops import texture_matrices as matrices
 LEVELS = 4
 
 
-@pytest.fixture(params=[(1, 1), (2, 3), (1, 256), (257, 1), (11, 14)], ids=str)
+@pytest.fixture(
+    params=[(1, 1), (2, 3), (1, 256), (257, 1), (11, 14), (1, 1, 3), (4, 6, 5)], ids=str
+)
 def grey(request):
     rng = np.random.default_rng(0)
     planes = [
@@ -26,7 +29,7 @@ def compute(function, grey, device):
 
 
 def region(plane):
-    return {(y, x): int(level) for (y, x), level in np.ndenumerate(plane) if level}
+    return {at: int(level) for at, level in np.ndenumerate(plane) if level}
 
 
 def entries(matrix):
@@ -34,32 +37,37 @@ def entries(matrix):
     return {(i + 1, j + 1): n for (i, j), n in np.ndenumerate(matrix.cpu().numpy()) if n}
 
 
-def neighbours(pixels, y, x):
-    around = [(y + dy, x + dx) for dy in (-1, 0, 1) for dx in (-1, 0, 1) if dy or dx]
-    return [pixels[at] for at in around if at in pixels]
+def moved(at, step, times=1):
+    return tuple(place + times * move for place, move in zip(at, step, strict=True))
+
+
+def neighbours(pixels, *at):
+    around = [moved(at, step) for step in product((-1, 0, 1), repeat=len(at)) if any(step)]
+    return [pixels[other] for other in around if other in pixels]
 
 
 def test_cooccurrences(grey, device):
     found = compute(matrices.cooccurrence_matrices, grey, device)
+    assert found.shape[1] == {3: 4, 4: 13}[grey.ndim]
     for pixels, directions in zip(map(region, grey), found, strict=True):
-        for (dy, dx), matrix in zip(matrices.DIRECTIONS, directions, strict=True):
+        for step, matrix in zip(matrices.directions(grey.ndim - 1), directions, strict=True):
             assert entries(matrix) == Counter(
-                (level, pixels[at])
-                for (y, x), level in pixels.items()
-                for at in [(y + dy, x + dx), (y - dy, x - dx)]
-                if at in pixels
+                (level, pixels[other])
+                for at, level in pixels.items()
+                for other in [moved(at, step), moved(at, step, -1)]
+                if other in pixels
             )
 
 
 def test_run_lengths(grey, device):
     found = compute(matrices.run_length_matrices, grey, device)
     for pixels, directions in zip(map(region, grey), found, strict=True):
-        for (dy, dx), matrix in zip(matrices.DIRECTIONS, directions, strict=True):
+        for step, matrix in zip(matrices.directions(grey.ndim - 1), directions, strict=True):
             runs = Counter()
-            for (y, x), level in pixels.items():
-                if pixels.get((y - dy, x - dx)) != level:
+            for at, level in pixels.items():
+                if pixels.get(moved(at, step, -1)) != level:
                     length = 1
-                    while pixels.get((y + length * dy, x + length * dx)) == level:
+                    while pixels.get(moved(at, step, length)) == level:
                         length += 1
                     runs[level, length] += 1
             assert entries(matrix) == runs
@@ -68,7 +76,7 @@ def test_run_lengths(grey, device):
 def test_size_zones(grey, device):
     found = compute(matrices.size_zone_matrix, grey, device)
     for plane, counts, sizes in zip(grey, *found, strict=True):
-        zones = measure.label(plane, connectivity=2)
+        zones = measure.label(plane, connectivity=plane.ndim)
         members = [plane[zones == zone] for zone in range(1, zones.max() + 1)]
         by_size = {(level, sizes[j - 1].item()): n for (level, j), n in entries(counts).items()}
         assert by_size == Counter((zone[0], len(zone)) for zone in members)
