@@ -1,6 +1,7 @@
 """The radiomic features beside PyRadiomics and flash-radiomics."""
 
 import logging
+import math
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from functools import cache, partial
@@ -12,36 +13,40 @@ import numpy as np
 import torch
 
 from bench.timing import Contest, Entrant, devices
+from slicewise_core.data.options import ReadOptions
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.devices import pixels_per_batch
-from slicewise_core.features.radiomics import Radiomics
+from slicewise_core.features.radiomics import Radiomics, Radiomics3D
 from slicewise_core.ops.head import head_mask
 
-Case = tuple[np.ndarray, np.ndarray]
+# A slice or a volume, its mask, and its spacing.
+Case = tuple[np.ndarray, np.ndarray, np.ndarray]
 
-EXTRACTOR = Radiomics(raw=True)
+# By the number of dimensions.
+EXTRACTORS = {2: Radiomics(raw=True, millimetres=True), 3: Radiomics3D(raw=True)}
 
 
-def read_cases(source: Path) -> list[Case]:
-    slices = SliceSet.open(source, labelled=False)
-    batches = slices.batches(EXTRACTOR.view)
+def read_cases(source: Path, dims: int) -> list[Case]:
+    options, view = ReadOptions(volumes=dims == 3), EXTRACTORS[dims].view
+    slices = SliceSet.open(source, options=options, sequences=["any"], labelled=False)
+    spacing = np.nan_to_num(slices.spacing(view), nan=1)
     return [
-        (pixels, mask)
-        for batch in batches
+        (pixels, mask, spacing[row])
+        for batch in slices.batches(view)
         if batch.masks is not None
-        for pixels, mask in zip(batch.pixels[:, 0], batch.masks[:, 0], strict=True)
-        if mask.any(0).sum() > 1 and mask.any(1).sum() > 1  # PyRadiomics refuses the others.
+        for row, pixels, mask in zip(batch.rows, batch.pixels[:, 0], batch.masks[:, 0], strict=True)
+        if mask.any() and np.ptp(mask.nonzero(), axis=1).all()  # PyRadiomics refuses thin ones.
     ]
 
 
 def with_head_mask(case: Case) -> Case:
     scaled = torch.from_numpy(case[0] / case[0].max() * 255)
-    return case[0], head_mask(scaled[None, None])[0, 0].numpy()
+    return case[0], head_mask(scaled[None, None])[0, 0].numpy(), case[2]
 
 
 @cache
-def peer_extractor(package: str, backend: str) -> Any:
-    """A peer that computes our 474 features and no others."""
+def peer_extractor(package: str, backend: str, dims: int) -> Any:
+    """A peer that computes our features and no others."""
     if package == "radiomics":
         from radiomics.featureextractor import RadiomicsFeatureExtractor
 
@@ -52,7 +57,7 @@ def peer_extractor(package: str, backend: str) -> Any:
         make = partial(flash_radiomics.RadiomicsFeatureExtractor, backend=backend, num_threads=1)
     logging.disable(logging.WARNING)
     wanted: dict[str, list[str]] = {}
-    for image, family, name in (full.split("_") for full in EXTRACTOR.feature_names):
+    for image, family, name in (full.split("_") for full in EXTRACTORS[dims].feature_names):
         if image == "original":
             wanted.setdefault(family, []).append(name)
     extractor = make(additionalInfo=False)
@@ -69,12 +74,14 @@ def peer_features(package: str, backend: str, case: Case) -> list[float]:
     # On uint8, PyRadiomics' bin edges overflow; on float32 its wavelets lose digits.
     image = SimpleITK.GetImageFromArray(case[0].astype(np.float64))
     mask = SimpleITK.GetImageFromArray(case[1].astype(np.uint8))
-    extractor = peer_extractor(package, backend)
+    for each in (image, mask):
+        each.SetSpacing(case[2][::-1].tolist())
+    extractor = peer_extractor(package, backend, case[0].ndim)
     if package == "radiomics":
         found = extractor.execute(image, mask)
     else:  # Its `execute` would also write an HDF5 file.
         found = extractor.extract_from_preprocessed(extractor.preprocess_case(image, mask))
-    return [float(found[name]) for name in EXTRACTOR.feature_names]
+    return [float(found[name]) for name in EXTRACTORS[case[0].ndim].feature_names]
 
 
 def run_peer(pool: Executor, package: str, backend: str, cases: list[Case]) -> np.ndarray:
@@ -82,41 +89,47 @@ def run_peer(pool: Executor, package: str, backend: str, cases: list[Case]) -> n
 
 
 def run_slicewise(device: torch.device, cases: list[Case]) -> np.ndarray:
-    features = np.empty((len(cases), len(EXTRACTOR.feature_names)))
-    budget = pixels_per_batch(device, EXTRACTOR.bytes_per_pixel)
-    for shape in {pixels.shape for pixels, _ in cases}:
-        alike = [row for row, (pixels, _) in enumerate(cases) if pixels.shape == shape]
-        step = max(budget // (shape[0] * shape[1]), 1)
+    extractor = EXTRACTORS[cases[0][0].ndim]
+    features = np.empty((len(cases), len(extractor.feature_names)))
+    budget = pixels_per_batch(device, extractor.bytes_per_pixel)
+    for shape in {case[0].shape for case in cases}:
+        alike = [row for row, case in enumerate(cases) if case[0].shape == shape]
+        step = max(budget // math.prod(shape), 1)
         for rows in (alike[start : start + step] for start in range(0, len(alike), step)):
-            pixels, masks = (
-                torch.from_numpy(np.stack([cases[row][part] for row in rows]))[:, None].to(device)
-                for part in (0, 1)
+            pixels, masks, spacing = (
+                torch.from_numpy(np.stack([cases[row][part] for row in rows])).to(device)
+                for part in range(3)
             )
-            features[rows] = EXTRACTOR(pixels, masks).cpu().numpy()
+            features[rows] = extractor(pixels[:, None], masks[:, None], spacing).cpu().numpy()
     return features
 
 
 def contests(manifest: Path, counts: list[int], pool: Executor) -> Iterator[Contest]:
-    if not (find_spec("radiomics") and find_spec("flash_radiomics")):
-        raise SystemExit("Install pyradiomics and flash-radiomics; see docs/performance.md.")
-    tumours = read_cases(manifest)
+    """Time the 2D set on a manifest of slices, or the 3D set on one of volumes."""
+    if not find_spec("radiomics"):
+        raise SystemExit("Install pyradiomics; see docs/performance.md.")
+    whole = SliceSet.open(manifest, labelled=False).table["is_volume"].all()
+    tumours = read_cases(manifest, 3 if whole else 2)
+    kinds = {"3D" if whole else "tumour": tumours}
+    if not whole:
+        kinds["whole-head"] = list(map(with_head_mask, tumours))
     # flash-radiomics defines about half of the features differently, so it is only timed.
     flash = partial(Entrant, in_workers=True, checked=False)
-    for kind, every in (("tumour", tumours), ("whole-head", list(map(with_head_mask, tumours)))):
+    for kind, every in kinds.items():
         for count in counts:
             cases = [every[row] for row in np.arange(count) * len(every) // count]
             peers = [
                 Entrant(
                     "PyRadiomics", partial(run_peer, pool, "radiomics", "cpu"), in_workers=True
                 ),
-                flash("flash-radiomics", partial(run_peer, pool, "flash_radiomics", "cpu")),
             ]
             for device in devices():
-                if device.type == "cuda":
-                    on_gpu = partial(run_peer, pool, "flash_radiomics", "cuda")
-                    peers = [*peers, flash("flash-radiomics on CUDA", on_gpu)]
+                if find_spec("flash_radiomics"):
+                    name = "flash-radiomics" + " on CUDA" * (device.type == "cuda")
+                    run = partial(run_peer, pool, "flash_radiomics", device.type)
+                    peers = [*peers, flash(name, run)]
                 ours = Entrant("Slicewise", partial(run_slicewise, device))
-                size = cases[0][0].shape[0]
+                size = cases[0][0].shape[-2]
                 yield Contest(
                     f"Radiomics, {kind}",
                     size,

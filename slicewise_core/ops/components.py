@@ -64,7 +64,7 @@ def find_components(planes: Tensor, *, diagonal: bool = True) -> Components:
 
     # Of two runs that touch, the one that starts later touches the other with its first pixel.
     to_parent, links = torch.zeros_like(starts), []
-    for number, stride in enumerate(_row_offsets(framed, diagonal)):
+    for row, stride in enumerate(_row_offsets(framed, diagonal)):
         above, below = matches(-stride), matches(stride - 1)
         step = above * stride
         if diagonal:
@@ -72,7 +72,7 @@ def find_components(planes: Tensor, *, diagonal: bool = True) -> Components:
         else:
             below &= matches(stride)
         links.append(edges(below, stride - 1))
-        if not number:
+        if not row:
             to_parent = step
         else:  # A run has one parent, so its further neighbours become edges.
             links.append(edges((step > 0) & (to_parent > 0), -step))
