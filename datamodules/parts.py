@@ -152,6 +152,8 @@ def in_view(images: Tensor, view: View) -> Tensor:
 
     That includes the intensity rule, so any range of values will do.
     """
+    if view.volumes:
+        raise SlicewiseError("This recipe measures volumes, which only a SliceDataModule gives.")
     if images.ndim != 4 or images.shape[1] not in (1, 3):
         raise SlicewiseError(f"Images must be (B, 1 or 3, H, W), not {tuple(images.shape)}.")
     values = images.detach().cpu().movedim(1, -1)

@@ -20,6 +20,7 @@ from slicewise_core import distributed
 from slicewise_core.data.options import Columns, ReadOptions
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.data.source_options import SourceOptions
+from slicewise_core.data.volumes import read_for
 from slicewise_core.devices import default_device
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
@@ -173,6 +174,18 @@ class SliceDataModule(Configurable, LightningDataModule):
         """Set what the loaders give from now on."""
         self.batch_plan = plan
         self._loaders: dict[str, DataLoader] = {}
+
+    def serve(self, extractors: Sequence[Extractor]) -> None:
+        """Make a row of each volume, or of each slice, as these extractors need."""
+        read = read_for([each.view for each in extractors], self.read)
+        if read == self.read:
+            return
+        if "slices" in vars(self):  # Its rows may be in splits already.
+            raise SlicewiseError(
+                f"This recipe takes {'whole volumes' if read.volumes else 'slices'}, but the scans "
+                f"are already read otherwise. Set --data.read.volumes {str(read.volumes).lower()}."
+            )
+        self.read_as(read, self.source_options.sequences)
 
     def read_as(self, read: ReadOptions, sequences: list[str] | None) -> None:
         """Read the files another way, and forget all that came from the earlier reading."""

@@ -36,8 +36,10 @@ class Feeding(Callback):
 
     def _feed_features(self, trainer: Trainer, recipe: Any) -> None:
         recipe.trained_on_val = False
-        if trainer.state.fn == "fit" or not (datamodule := _ours(trainer)):
+        if not (datamodule := _ours(trainer)):
             return
+        if trainer.state.fn == "fit":
+            return datamodule.serve(recipe.extractors)
         if recipe.fitted:
             _read_as_in_training(datamodule, recipe)
 
@@ -54,6 +56,7 @@ def _read_as_in_training(datamodule: SliceDataModule, recipe: Any) -> None:
     """Give a datamodule the recipe's read options and sequences, unless it has its own."""
     given = datamodule.source_options
     read = recipe.read if given.read == ReadOptions() else given.read
+    read = replace(read, volumes=recipe.read.volumes)
     sequences = recipe.sequences_to_read(given.sequences)
     is_open = "slices" in vars(datamodule)
     if read == given.read and is_open and list(datamodule.slices.sequences) == sequences:

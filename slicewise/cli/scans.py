@@ -56,7 +56,7 @@ def features(args: list[str]) -> None:
         overwrite=given.overwrite,
         trust=given.trust,
     )
-    print(f"{table.shape[1] - len(ROW_COLUMNS):,} features of {len(table):,} slices: {given.out}")
+    print(f"{table.shape[1] - len(ROW_COLUMNS):,} features of {len(table):,} rows: {given.out}")
 
 
 def audit(args: list[str]) -> None:

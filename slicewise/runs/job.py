@@ -61,6 +61,7 @@ class Job:
         model = build(self.given["model"])
         if not isinstance(model, Recipe):
             raise SlicewiseError("The model's class_path must name a lightning_modules.Recipe.")
+        self.data.serve(model.extractors)
         return self.with_optimizer(model)
 
     def extract_frozen_features(self) -> None:

@@ -119,6 +119,11 @@ def explain(
     if max_slices < 0:
         raise SlicewiseError(f"--max_slices cannot be negative, but is {max_slices}.")
     model, job = open_checkpoint(checkpoint, load_config(config, source, settings), trust)
+    if model.read.volumes:
+        raise SlicewiseError(
+            "This model measures whole volumes, and `explain` works on slices. "
+            "`slicewise features --ckpt_path` writes what it measures."
+        )
     folder = Path(out).expanduser()
     everything = job.data.source_options.open(labelled=False)
     check_targets(folder, [INDEX, RANKING, REPORT], everything.files_read(), overwrite)

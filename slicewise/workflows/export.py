@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lightning_modules import EstimatorHead, Recipe, Stack
 from slicewise.runs.model import load
 from slicewise.runs.targets import check_file_target
-from slicewise_core.data.options import STANDARD_SIZE
+from slicewise_core.data.options import STANDARD_SIZE, View
 from slicewise_core.data.phantoms import CLASSES, draw_subject
 from slicewise_core.data.readers.intensity import resize, to_uint8
 from slicewise_core.errors import SlicewiseError
@@ -126,10 +126,11 @@ def _check_recipe(recipe: Recipe, called: str = "This model") -> None:
             "checkpoint with `slicewise predict` or `slicewise.load`."
         )
     for extractor in recipe.extractors:
-        if extractor.view.size is None or extractor.view.raw or extractor.view.masks:
+        if extractor.view.size is None or extractor.view != View(extractor.view.size):
             raise SlicewiseError(
-                f"{called} uses {type(extractor).__name__}, which needs masks, raw values or "
-                "slices at their own size. ONNX export takes uint8 slices of a fixed size only."
+                f"{called} uses {type(extractor).__name__}, which needs masks, raw values, "
+                "spacing or scans at their own size. ONNX export takes uint8 slices of a fixed "
+                "size only."
             )
     if (size := sum(each.nbytes for each in recipe.parameters())) > _MOST_BYTES:
         raise SlicewiseError(f"{called} has {size / 1e9:.1f} GB of weights; ONNX holds 2 GB.")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from slicewise.runs.opening import announce
 from slicewise.runs.targets import check_file_target
 from slicewise_core.checkpoints import cautious_resolver, check_version, read_checkpoint
 from slicewise_core.data.source_options import SourceOptions
+from slicewise_core.data.volumes import read_for
 from slicewise_core.devices import choose_device
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
@@ -40,7 +42,8 @@ def features(
 ) -> pd.DataFrame:
     """Return a recipe's features: `path`, `slice`, `subject`, `label` and a column for each.
 
-    With several sequences, the columns of one that a study lacks are empty.
+    A row is a slice or, for an extractor of volumes, a study. With several sequences,
+    the columns of one that a study lacks are empty.
 
     Args:
         config: A recipe's name, a YAML file or its content; or a list of them.
@@ -61,6 +64,8 @@ def features(
     else:
         extractors = _from_config(merged)
     options, place = SourceOptions.from_section(merged["data"]), choose_device(device)
+    views = [each.view for each in extractors.values()]
+    options = replace(options, read=read_for(views, options.read))
     target = out and Path(out).expanduser()
     if target:
         check_file_target(target, TABLE_SUFFIXES, [options.source], overwrite)

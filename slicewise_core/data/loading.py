@@ -23,7 +23,7 @@ _LARGEST_THUMBNAIL = STANDARD_SIZE // 2
 
 
 class Slice(NamedTuple):
-    """A row's position, its (C, H, W) pixels and its (H, W) mask."""
+    """A row's position, its (C, H, W) pixels and its (H, W) mask. A volume's have a depth too."""
 
     row: int
     pixels: np.ndarray

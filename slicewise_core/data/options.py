@@ -46,12 +46,15 @@ class ReadOptions:
         slices: Which slices of a volume to take: `all`, an index, `40:80:2` or `25%:75%`.
         channel: What a true-colour image is reduced to.
         channels: The sequence in each channel of a 4D file or a colour image, in the file's order.
+        volumes: Make each volume one row, and not a row per slice. A recipe sets it as its
+            extractor needs.
     """
 
     plane: Plane = "axial"
     slices: str = "all"
     channel: Channel = "luma"
     channels: list[str] | None = None
+    volumes: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,15 @@ class View:
         size: The side of the square that slices are resized to; `None` keeps their own size.
         raw: Give the file's own values as float32, not the intensity rule's uint8.
         masks: Also give the user's masks.
+        spacing: Also give the (B, 2 or 3) millimetres along each axis; NaN where they are unknown.
+        volumes: Give whole (B, C, D, H, W) volumes at their own size, with D towards the top of
+            the head, H towards its front and W towards its right.
+        stored_axes: Give volumes with the axes that SimpleITK reads from their files instead.
     """
 
     size: int | None = STANDARD_SIZE
     raw: bool = False
     masks: bool = False
+    spacing: bool = False
+    volumes: bool = False
+    stored_axes: bool = False

@@ -50,8 +50,12 @@ def write_phantoms(
     size: int = 96,
     classes: Sequence[str] = CLASSES,
     seed: int = 0,
+    volumes: bool = False,
 ) -> Path:
-    """Write `subjects` heads per class into class folders, and return their manifest's path."""
+    """Write `subjects` heads per class into class folders, and return their manifest's path.
+
+    With `volumes`, each head is one multi-page TIFF, and not a PNG per slice.
+    """
     rng = np.random.default_rng(seed)
     # Thick slices, and no two equally far from the head's middle: those would pass for copies.
     depths = min(0.14, 1 / slices) * (np.arange(slices) - slices // 2 + 0.2)
@@ -60,9 +64,10 @@ def write_phantoms(
         (folder / label).mkdir(parents=True, exist_ok=True)
         for number in range(subjects):
             subject = f"{label}-{number:03d}"
-            for index, pixels in enumerate(_draw(label, depths, size, rng)):
-                path = f"{label}/{subject}_{index}.png"
-                Image.fromarray(pixels).save(folder / path)
+            images = [*map(Image.fromarray, _draw(label, depths, size, rng))]
+            for index, image in enumerate(images[:1] if volumes else images):
+                path = f"{label}/{subject}.tif" if volumes else f"{label}/{subject}_{index}.png"
+                image.save(folder / path, append_images=images[1:] if volumes else [])
                 rows.append((path, label, subject))
     manifest = folder / "manifest.csv"
     write_csv(manifest, pd.DataFrame(rows, columns=["path", "label", "subject"]))

@@ -23,7 +23,8 @@ from slicewise_core.data.sources.subjects import compile_pattern
 from slicewise_core.data.studies.found import Summary
 from slicewise_core.data.studies.listed import BadFile
 from slicewise_core.data.studies.summary import describe
-from slicewise_core.data.studies.tables import slice_row, tabulate
+from slicewise_core.data.studies.tables import middle_slice, slice_row, tabulate
+from slicewise_core.data.volumes import stream_volumes, volume_spacing
 from slicewise_core.errors import SlicewiseError
 
 logger = logging.getLogger(__name__)
@@ -55,7 +56,8 @@ class SliceSet:
             `key` identifies the row's content for caches, and `pixel_hash` the uint8 pixels of
             `path` at their own size. `slice_mm`, `row_mm` and `column_mm` are the spacing, or NaN.
             The rest are `label`, `subject`, `study`, `split`, `fold`, `width`, `height`,
-            `file_bytes`, `is_volume` and `blank`.
+            `file_bytes`, `is_volume` and `blank`. With `options.volumes` a study has one row, that
+            of its middle slice, which also stands for it in views of slices.
         options: How the files are read.
         split_origin: Where the `split` column came from.
         failures: The files that were skipped.
@@ -150,7 +152,10 @@ class SliceSet:
             summary, count = Summary.of(scan.decode()), len(scan.values)
             study = Study((scan,), (), summary.grid, summary.stored)
             entry, name = Entry(str(number), file=""), str(number) if count > 1 else ""
-            for index in select_slices(options.slices if count > 1 else "all", count):
+            if options.volumes and count == 1:
+                raise SlicewiseError("This model takes whole volumes, shaped (slices, H, W).")
+            chosen = select_slices(options.slices if count > 1 else "all", count)
+            for index in [middle_slice(summary)] if options.volumes else chosen:
                 rows.append(slice_row(entry, scan.key, summary, index) | {"scan": name})
                 studies.append(study)
         if not rows:
@@ -162,7 +167,8 @@ class SliceSet:
 
     def summary(self) -> list[str]:
         """A few short lines on what these slices are, and on what their source's were not."""
-        return [*describe(self.table, self._studies, self.sequences), *self.notes]
+        lines = describe(self.table, self._studies, self.sequences, self.options.volumes)
+        return [*lines, *self.notes]
 
     def files_read(self) -> set[Path]:
         """Every scan, mask and table of the source, whether it gave a slice or not."""
@@ -209,6 +215,14 @@ class SliceSet:
         study = self._studies[row]
         return study.stored if stored else study.grid
 
+    def spacing(self, view: View) -> np.ndarray:
+        """The (N, 2 or 3) millimetres along each axis of a view; NaN where a file does not say."""
+        if view.volumes:
+            return np.array([volume_spacing(study, view) for study in self._studies])
+        spacing = self.table[["row_mm", "column_mm"]].to_numpy(float)
+        sides = self.table[["height", "width"]].to_numpy(float)
+        return spacing * (sides / view.size if view.size else 1)
+
     def batches(
         self, view: View = _STANDARD_VIEW, pixels_per_batch: int = 2**22
     ) -> Iterator[Batch]:
@@ -219,7 +233,8 @@ class SliceSet:
         """
         waiting: dict[tuple[tuple[int, ...], bool], list[Slice]] = {}
         held = 0
-        for item in self._loader(view).stream_all():
+        whole = stream_volumes(self._studies, view) if view.volumes else None
+        for item in whole or self._loader(view).stream_all():
             kind = (item.pixels.shape, item.mask is None)
             bucket = waiting.setdefault(kind, [])
             bucket.append(item)
@@ -278,6 +293,8 @@ class SliceSet:
 
 def _check_options(options: ReadOptions) -> None:
     select_slices(options.slices, 1)
+    if options.volumes and options.slices != "all":
+        raise SlicewiseError("Volumes are measured whole, so leave --data.read.slices at all.")
     for name, choices in (("plane", get_args(Plane)), ("channel", get_args(Channel))):
         if (value := getattr(options, name)) not in choices:
             raise SlicewiseError(f"The {name} must be one of {', '.join(choices)}, not {value!r}.")

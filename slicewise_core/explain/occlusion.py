@@ -82,6 +82,7 @@ def _trials(
     """Per row: features whole, all hidden and per patch; and the share of each cell that varies."""
     view, device = extractor.view, shown.device
     budget = pixels_per_batch(device, extractor.bytes_per_pixel)
+    spacing = torch.from_numpy(slices.spacing(view)).to(device)
     for rows, pixels, masks in slices.batches(view, pixels_per_batch=1):
         values = grey = torch.from_numpy(pixels).to(device)
         if view.raw:
@@ -93,7 +94,8 @@ def _trials(
 
         # A patch that changes no pixel, as on a black background, need not be computed.
         patches = (down.float() @ differs[0, 0] @ across.float().T).flatten().nonzero().flatten()
-        ends = torch.cat([extract_batch(extractor, each, mask) for each in (values, cover)])
+        steps = spacing[rows]
+        ends = torch.cat([extract_batch(extractor, each, mask, steps) for each in (values, cover)])
         features = ends[shown.long()]
         step = max(budget // values.numel(), 1)
         for start in range(0, len(patches), step):
@@ -101,7 +103,9 @@ def _trials(
             inside = down[some // _STEPS, None, :, None] & across[some % _STEPS, None, None, :]
             images = values.where(inside == shown[some].view(-1, 1, 1, 1), cover)
             same_mask = None if mask is None else mask.repeat(len(some), 1, 1, 1)
-            features[some] = extract_batch(extractor, images, same_mask)
+            features[some] = extract_batch(
+                extractor, images, same_mask, steps.expand(len(some), -1)
+            )
         yield int(rows[0]), (torch.cat([ends, features]), grid_means(differs, CELLS))
 
 

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -32,8 +33,14 @@ class Extractor(Configurable, nn.Module):
     pretrained: bool = False
 
     def forward(self, slices: Tensor, masks: Tensor | None = None) -> Tensor:
-        """Map (B, 1, H, W) slices, and boolean masks of that shape, to finite (B, F) features."""
+        """Map (B, 1, H, W) slices, and boolean masks of that shape, to finite (B, F) features.
+
+        A view with `spacing` adds that as a third argument.
+        """
         raise NotImplementedError
+
+    def check_features(self, features: Tensor, table: pd.DataFrame) -> None:
+        """Refuse what shows only across rows, given a set's features and its table."""
 
     def load_initial_weights(self) -> None:
         """Fetch weights that a new extractor starts from. One from a checkpoint is not asked."""

@@ -1,5 +1,6 @@
 """Running an extractor: on one batch, or over a set of slices with each row computed once."""
 
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,32 +14,39 @@ from slicewise_core.devices import pixels_per_batch
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.identity import identity
-from slicewise_core.features.sequences import PerSequence
+from slicewise_core.features.sequences import PerSequence, unwrapped
 from slicewise_core.nn.modes import evaluating
 from slicewise_core.ops.precision import without_tf32
 from slicewise_core.progress import progress_bar
 
+logger = logging.getLogger(__name__)
+
 _ROWS_PER_CACHE_CALL = 512
 
 
-def extract_batch(extractor: Extractor, pixels: Tensor, masks: Tensor | None = None) -> Tensor:
+def extract_batch(
+    extractor: Extractor, pixels: Tensor, masks: Tensor | None = None, spacing: Tensor | None = None
+) -> Tensor:
     """Compute (B, F) float32 features. A batch that runs out of memory is done in halves.
 
     Args:
         extractor: In evaluation mode, on the pixels' device.
         pixels: (B, C, H, W) slices in the extractor's view.
         masks: Boolean masks of that shape.
+        spacing: Millimetres along each axis, for a view that asks for them.
     """
+    geometry = [spacing] if extractor.view.spacing else []
     try:
         with torch.inference_mode(), without_tf32():
-            return extractor(pixels, masks).float()
+            return extractor(pixels, masks, *geometry).float()
     except torch.OutOfMemoryError as error:
         if len(pixels) == 1:
             raise SlicewiseError(
                 f"{type(extractor).__name__} runs out of memory on a single slice. Lower its size."
             ) from error
     # Outside the handler, whose traceback holds on to the failed batch's memory.
-    halves = zip(pixels.chunk(2), [None, None] if masks is None else masks.chunk(2), strict=True)
+    extras = ([None, None] if each is None else each.chunk(2) for each in (masks, spacing))
+    halves = zip(pixels.chunk(2), *extras, strict=True)
     return torch.cat([extract_batch(extractor, *half) for half in halves])
 
 
@@ -52,11 +60,18 @@ def extract(extractor: Extractor, slices: SliceSet, device: torch.device) -> Ten
         slices: The slices.
         device: Where to compute.
     """
+    if extractor.view.volumes != slices.options.volumes:
+        raise SlicewiseError(
+            f"{type(unwrapped(extractor)).__name__} needs the scans read with --data.read.volumes "
+            f"{str(extractor.view.volumes).lower()}."
+        )
     if isinstance(extractor, PerSequence):
         return _per_sequence(extractor, slices, device)
     rows = np.array_split(np.arange(len(slices)), distributed.world_size())[distributed.rank()]
     shards = distributed.gather(lambda: _extract(extractor, slices.subset(rows), device))
-    return torch.from_numpy(np.concatenate(shards) if len(shards) > 1 else shards[0])
+    features = torch.from_numpy(np.concatenate(shards) if len(shards) > 1 else shards[0])
+    extractor.check_features(features, slices.table)
+    return features
 
 
 def _per_sequence(extractor: PerSequence, slices: SliceSet, device: torch.device) -> Tensor:
@@ -100,11 +115,17 @@ def _compute(
     values: list[Tensor] = []
     left = len(slices)
     budget = pixels_per_batch(device, extractor.bytes_per_pixel)
+    spacing = slices.spacing(extractor.view) if extractor.view.spacing else None
+    if spacing is not None and (unknown := np.isnan(spacing).any(axis=1).sum()):
+        level = logging.INFO if unknown == len(slices) else logging.WARNING
+        text = "No spacing for %s of %s rows, so their lengths are in pixels, not millimetres."
+        logger.log(level, text, f"{unknown:,}", f"{len(slices):,}")
     bar = progress_bar("Extracting features", len(slices))
     with evaluating(extractor.to(device)), bar as advance:
         for batch in slices.batches(extractor.view, budget):
             masks = None if batch.masks is None else send(batch.masks, device)
-            values.append(extract_batch(extractor, send(batch.pixels, device), masks))
+            steps = None if spacing is None else send(spacing[batch.rows], device)
+            values.append(extract_batch(extractor, send(batch.pixels, device), masks, steps))
             rows.append(batch.rows)
             left -= len(batch.rows)
             advance(len(batch.rows))

@@ -37,10 +37,11 @@ class PerSequence(Extractor):
     def load_initial_weights(self) -> None:
         self.inner.load_initial_weights()
 
-    def forward(self, slices: Tensor, masks: Tensor | None = None) -> Tensor:
+    def forward(self, slices: Tensor, masks: Tensor | None = None, *spacing: Tensor) -> Tensor:
         """Map (B, C, H, W) slices to (B, C × F) features. A channel of zeros counts as missing."""
-        features = torch.stack([self.inner(each, masks) for each in slices.split(1, dim=1)], 1)
-        is_present = slices.float().abs().amax((2, 3)).unsqueeze(-1) > 0
+        channels = slices.split(1, dim=1)
+        features = torch.stack([self.inner(each, masks, *spacing) for each in channels], 1)
+        is_present = slices.float().abs().flatten(2).amax(2).unsqueeze(-1) > 0
         return features.where(is_present, self.usual).flatten(1)
 
 

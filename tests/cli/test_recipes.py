@@ -17,8 +17,7 @@ from slicewise_core.data.slices import SliceSet
 PREDICT_ALL = """
 import sys
 from slicewise.cli.main import main
-source, *folders = sys.argv[1:]
-for folder in folders:
+for source, folder in zip(sys.argv[1::2], sys.argv[2::2]):
     main(["predict", "--ckpt_path", f"{folder}/model.ckpt", "--data.source", source,
           "--out", f"{folder}/again.csv"])
 """
@@ -37,11 +36,15 @@ def shrink(node):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("recipes")
-    source = write_phantoms(root / "scans", subjects=7, slices=2, size=64)
+    slices = write_phantoms(root / "scans", subjects=7, slices=2, size=64)
+    volumes = write_phantoms(root / "volumes", subjects=14, slices=2, size=64, volumes=True)
+    pairs = []
     for name, path in shipped().items():
         overlay = "model" not in read_yaml(path)
         config = shrink(load_config(["fesae", name] if overlay else name))
         (root / f"{name}.yaml").write_text(to_yaml(config), encoding="utf-8")
+        source = volumes if config["data"].get("read", {}).get("volumes") else slices
+        pairs += [source, root / name]
         options = [
             "--data.source",
             str(source),
@@ -54,8 +57,7 @@ def runs(tmp_path_factory):
         "HF_HUB_OFFLINE": "1",
         "CUDA_VISIBLE_DEVICES": "",
     }
-    folders = [root / name for name in shipped()]
-    subprocess.run([sys.executable, "-c", PREDICT_ALL, source, *folders], env=fresh, check=True)
+    subprocess.run([sys.executable, "-c", PREDICT_ALL, *pairs], env=fresh, check=True)
     return root
 
 

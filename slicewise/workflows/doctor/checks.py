@@ -18,6 +18,7 @@ from slicewise.runs.job import Job
 from slicewise.runs.model import Model
 from slicewise.workflows.doctor.ops import OPS
 from slicewise_core.data.phantoms import CLASSES, draw_subject, write_phantoms
+from slicewise_core.data.source_options import SourceOptions
 
 _CAP = "SLICEWISE_CACHE_GB"
 # Differences as a share of the largest value. Networks may compute in bfloat16 on one side only.
@@ -54,10 +55,16 @@ def check_device(device: torch.device) -> Iterator[Check]:
         os.environ[_CAP] = "0"
         logging.disable(logging.WARNING)  # Advice on so small a set is of no use here.
         stack.callback(logging.disable, logging.NOTSET)
-        source = write_phantoms(folder, subjects=6, slices=2, size=64)
+        heads = [draw_subject(label, 2, 64, rng) for label in CLASSES]
+        sources = {
+            whole: write_phantoms(folder / str(whole), subjects=6, slices=2, size=64, volumes=whole)
+            for whole in (False, True)
+        }
         for name in shipped():
-            if "model" in load_config(name):
-                outputs = partial(_recipe_outputs, name, source, list(slices[:, 0]), device)
+            if "model" in (config := load_config(name)):
+                whole = SourceOptions.from_section(config["data"]).read.volumes
+                scans = heads if whole else list(slices[:, 0])
+                outputs = partial(_recipe_outputs, name, sources[whole], scans, device)
                 yield _check(f"recipe {name}", outputs, _RECIPE_TOLERANCE)
 
 

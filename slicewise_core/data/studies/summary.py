@@ -10,8 +10,13 @@ from slicewise_core.data.sources.listing import some_of
 _MOST_NAMES = 12
 
 
-def describe(table: pd.DataFrame, studies: Sequence[Study], sequences: Sequence[str]) -> list[str]:
-    """Count a table's subjects, studies, scans, slices, sequences, classes and masks."""
+def describe(
+    table: pd.DataFrame, studies: Sequence[Study], sequences: Sequence[str], whole: bool
+) -> list[str]:
+    """Count a table's subjects, studies, scans, slices, sequences, classes and masks.
+
+    `whole` says that its rows are volumes.
+    """
     known = table["subject"] != ""
     lone = table["scan"] == ""
     # The volumes of a subject's visit are one study. A picture is a study by itself.
@@ -28,7 +33,8 @@ def describe(table: pd.DataFrame, studies: Sequence[Study], sequences: Sequence[
     unit = ("image", "images") if are_pictures else ("study", "studies")
     counts = [_count(visit.nunique(), *unit)]
     if not are_pictures:
-        counts += [_count(len(scans), "scan", "scans"), _count(len(table), "slice", "slices")]
+        row = ("whole volume", "whole volumes") if whole else ("slice", "slices")
+        counts += [_count(len(scans), "scan", "scans"), _count(len(table), *row)]
     if not known.any():
         lines = [f"{', '.join(counts)}; no subject IDs."]
     else:

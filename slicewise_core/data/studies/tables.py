@@ -65,6 +65,12 @@ def slice_row(entry: Entry, key: str, summary: Summary, index: int) -> dict[str,
     }
 
 
+def middle_slice(summary: Summary) -> int:
+    """The slice that stands for a volume: the middle one of those that are not blank."""
+    filled = [index for index, blank in enumerate(summary.blank) if not blank]
+    return filled[len(filled) // 2] if filled else len(summary.blank) // 2
+
+
 def tabulate(
     entries: list[Entry],
     options: ReadOptions,
@@ -94,7 +100,12 @@ def tabulate(
     indexer, remarks = Indexer(firsts, options, cache, wanted, listener), Remarks()
     scans = list_scans(entries, indexer.run(), pattern, labelled, remarks)
     samples, names = assemble(scans, sequences, labelled, remarks)
-    rows = _Rows(options.slices, labelled, remarks)
+    if options.volumes and samples and not any(sample.reference.is_volume for sample in samples):
+        raise SlicewiseError(
+            "This recipe measures whole volumes, and the source holds only single slices. Give "
+            "NIfTI, NRRD or DICOM volumes, or choose a recipe for slices."
+        )
+    rows = _Rows(options, labelled, remarks)
     # A volume's rows are adjacent, so that a pass over the table decodes it once.
     for sample in sorted(samples, key=lambda sample: sample.reference.uses[0].position):
         rows.add(sample)
@@ -143,8 +154,9 @@ def _remark_on(scan: Listed, is_reference: bool, options: ReadOptions, remarks: 
 class _Rows:
     """Collects the rows that each sample stands for."""
 
-    def __init__(self, selection: str, trim: bool, remarks: Remarks) -> None:
-        self.selection, self.trim, self.remarks = selection, trim and selection == "all", remarks
+    def __init__(self, options: ReadOptions, trim: bool, remarks: Remarks) -> None:
+        self.selection, self.whole, self.remarks = options.slices, options.volumes, remarks
+        self.trim = trim and self.selection == "all" and not self.whole
         self.rows: list[dict[str, Any]] = []
         self.studies: list[Study] = []
         self.covariates: list[dict[str, str]] = []
@@ -159,14 +171,15 @@ class _Rows:
             summary = summary._replace(blank=list(map(all, flags)))
         shared = _covariates([*sample.members, reference])
         seen = set()
-        for use, index in self._slices(reference, summary):
+        for use, index in (self._volume if self.whole else self._slices)(reference, summary):
             entry = use.entry
             # A manifest that names a folder once for each of its volumes lists each slice once.
             if (identity := (index, entry.label, entry.split, entry.fold)) in seen:
                 continue
             seen.add(identity)
             row = slice_row(entry, key, summary, index)
-            row["path"], row["file"] = use.where(whole=summary.recut and bool(use.found.frames))
+            crosses_files = (summary.recut or self.whole) and bool(use.found.frames)
+            row["path"], row["file"] = use.where(whole=crosses_files)
             row["subject"], row["study"], row["scan"] = use.subject, reference.study, sample.name
             row["hint"], row["mask"] = entry.hint or reference.hint, entry.mask or sample.mask
             row["sequences"], row["file_bytes"] = sample.sequences, use.found.file.size
@@ -174,6 +187,16 @@ class _Rows:
             self.studies.append(sample.study)
             is_first = entry is reference.entry
             self.covariates.append(shared if is_first else shared | entry.covariates)
+
+    def _volume(self, scan: Listed, summary: Summary) -> Iterator[tuple[Use, int]]:
+        first = scan.uses[0]
+        if not scan.is_volume:
+            self.remarks.fail(first.entry.path, "it is one slice, and this recipe takes volumes")
+        elif len({(use.entry.label, use.entry.split, use.entry.fold) for use in scan.uses}) > 1:
+            reason = "its slices differ in label, split or fold, and this recipe takes it whole"
+            self.remarks.fail(first.entry.path, reason)
+        else:
+            yield first, middle_slice(summary)
 
     def _slices(self, scan: Listed, summary: Summary) -> Iterator[tuple[Use, int]]:
         selected = self._select(summary) if any(not u.entry.slice for u in scan.uses) else range(0)

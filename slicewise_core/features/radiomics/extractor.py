@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -35,11 +36,11 @@ class _RegionExtractor(Extractor):
         self.measure, self.segmenter = measure, segmenter or SoliditySegmenter()
         self.feature_names = list(measure.names)
 
-    def _check_bins(self, features: Tensor) -> None:
+    def check_features(self, features: Tensor, table: pd.DataFrame) -> None:
         if self.view.raw:
             ends = (f"original_firstorder_{end}" for end in ("Minimum", "Maximum"))
-            low, high = (features[:, self.feature_names.index(name)] for name in ends)
-            check_bins(low, high, self.measure.bin_width)
+            low, high = (features[:, self.feature_names.index(name)].numpy() for name in ends)
+            check_bins(table.assign(low=low, high=high), self.measure.bin_width)
 
 
 class Radiomics(_RegionExtractor):
@@ -82,7 +83,7 @@ class Radiomics(_RegionExtractor):
         self.denoise = _checked_denoiser(denoiser, denoiser_setting)
         self.rings, self.position = sorted(set(rings)), position
         self.measure_ring = Measurement(2, bin_width, wavelet, levels=0, filters=())
-        self.view = View(size=None, raw=raw, masks=True)
+        self.view = View(size=None, raw=raw, masks=True, spacing=millimetres)
         self.feature_names += [f"ring{r}_{name}" for r in self.rings for name in names.PER_IMAGE]
         self.feature_names += placing.NAMES if position else []
 
@@ -104,7 +105,6 @@ class Radiomics(_RegionExtractor):
             inner = outer
         if self.position:
             blocks.append(placing.position_features(slices, masks))
-        self._check_bins(blocks[0])
         return torch.cat(blocks, 1)
 
 
@@ -136,7 +136,7 @@ class Radiomics3D(_RegionExtractor):
         if resample_mm is not None and not 0 < resample_mm < math.inf:
             raise SlicewiseError(f"resample_mm must be a positive number, not {resample_mm}.")
         self.resample_mm = resample_mm
-        self.view = View(size=None, raw=raw, masks=True)
+        self.view = View(None, raw, masks=True, spacing=True, volumes=True, stored_axes=raw)
 
     @torch.no_grad()
     def forward(

@@ -4,7 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
+import slicewise
 from slicewise_core.data.phantoms import draw_subject
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.radiomics import Radiomics, measurement
@@ -23,6 +25,17 @@ def tumours():
 
 def named(radiomics, slices, masks):
     return dict(zip(radiomics.feature_names, radiomics(slices, masks)[0].tolist(), strict=True))
+
+
+def measure_files(slices, folder, **settings):
+    Image.new("L", slices[0].shape, 255).save(folder / "mask.png")
+    for number, values in enumerate(slices):
+        Image.fromarray(values.astype(np.float32)).save(folder / f"{number}.tif")
+    rows = [f"{number}.tif,mask.png" for number in range(len(slices))]
+    (folder / "scans.csv").write_text("\n".join(["path,mask", *rows]))
+    settings = {f"model.extractor.{name}": value for name, value in settings.items()}
+    settings["model.extractor.raw"] = True
+    return slicewise.features("radiomics-svm-paper", folder / "scans.csv", settings=settings)
 
 
 @pytest.mark.parametrize("case", REFERENCE["cases"].values(), ids=REFERENCE["cases"])
@@ -117,21 +130,23 @@ def test_too_many_grey_levels_are_refused_and_a_wider_bin_helps():
 @pytest.mark.parametrize(
     ("scale", "offset", "count"), [(4, -1, 1), (1, 0, 3), (3e-3, 0, 1), (5, 1000, 8)]
 )
-def test_raw_values_within_one_bin_ask_for_a_bin_width(scale, offset, count):
-    noise = torch.rand(count, 1, 16, 16, generator=torch.Generator().manual_seed(0))
-    slices = noise * scale + offset
+def test_raw_values_within_one_bin_ask_for_a_bin_width(scale, offset, count, tmp_path):
+    slices = np.random.default_rng(0).random((count, 16, 16)) * scale + offset
     with pytest.raises(SlicewiseError, match=r"extractor\.bin_width") as refusal:
-        Radiomics(raw=True)(slices, noise > 0)
+        measure_files(slices, tmp_path)
     advised = float(str(refusal.value).split()[-5].rstrip(","))
-    features = named(Radiomics(raw=True, bin_width=advised), slices, noise > 0)
-    assert 4 < features["original_firstorder_Entropy"] < 6
+    entropy = measure_files(slices, tmp_path, bin_width=advised)["original_firstorder_Entropy"]
+    assert entropy.between(4, 6).all()
 
 
-def test_one_flat_region_is_not_refused():
-    slices = torch.rand(9, 1, 16, 16, generator=torch.Generator().manual_seed(0)) * 200
-    slices[0] = slices[0] / 100 + 80
-    for some in (slices, slices[:1]):
-        assert Radiomics(raw=True)(some, some > 0).isfinite().all()
+def test_a_flat_or_dark_region_is_not_refused_but_a_rescaled_scan_is(tmp_path):
+    slices = np.random.default_rng(0).random((9, 16, 16)) * 200
+    slices[0], slices[1] = slices[0] / 100 + 80, slices[1] // 20
+    assert len(measure_files(slices, tmp_path)) == 9
+    assert len(measure_files(slices[:1], tmp_path)) == 1
+    slices[5] /= 200
+    with pytest.raises(SlicewiseError, match=r"regions of 5\.tif span"):
+        measure_files(slices, tmp_path)
 
 
 def test_bright_pixels_outside_the_region_do_not_count_as_levels():

@@ -1,0 +1,61 @@
+"""Loading whole volumes, for an extractor whose view asks for them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from slicewise_core.data.loading import Slice
+from slicewise_core.data.options import ReadOptions, View
+from slicewise_core.data.readers.files import SharedContents
+from slicewise_core.data.readers.geometry import nearest_axes
+from slicewise_core.data.readers.intensity import to_raw
+from slicewise_core.data.scans import Study
+from slicewise_core.data.threads import map_ahead
+from slicewise_core.errors import SlicewiseError
+
+
+def read_for(views: Sequence[View], read: ReadOptions) -> ReadOptions:
+    """Return the read options with a row per volume, or per slice, as these views need."""
+    if len(needs := {view.volumes for view in views}) > 1:
+        raise SlicewiseError("One recipe cannot mix extractors of volumes and of slices.")
+    return replace(read, volumes=any(needs))
+
+
+def stream_volumes(studies: Sequence[Study], view: View) -> Iterator[Slice]:
+    """Decode each study in turn, read ahead in threads."""
+    return map_ahead(partial(_load, SharedContents(), view), enumerate(studies))
+
+
+def volume_spacing(study: Study, view: View) -> list[float]:
+    """The millimetres along each axis of a study's volume in this view."""
+    return [study.grid.spacing[axis] for axis in _turn(study, view)[0]]
+
+
+def _load(shared: SharedContents, view: View, numbered: tuple[int, Study]) -> Slice:
+    row, study = numbered
+    masked = study.masked if view.masks else ()
+    values = np.zeros((len(study.channels), *study.grid.shape), "f4" if view.raw else "u1")
+    mask = np.zeros(study.grid.shape, bool)
+    for scan in filter(None, dict.fromkeys([*study.channels, *masked])):
+        decoded = scan.decode(shared, with_masks=scan in masked)
+        if scan in masked:
+            mask |= decoded.in_form("mask")
+        for channel in (number for number, each in enumerate(study.channels) if each is scan):
+            form = decoded.in_form("raw" if view.raw else "pixels")
+            values[channel] = to_raw(form) if view.raw else form
+    order, backwards = _turn(study, view)
+    turned = np.stack([np.flip(each.transpose(order), backwards) for each in values])
+    return Slice(row, turned, np.flip(mask.transpose(order), backwards) if masked else None)
+
+
+def _turn(study: Study, view: View) -> tuple[list[int], tuple[int, ...]]:
+    """The order in which the view takes a study's axes, and which of those it then reverses."""
+    if study.grid.affine is None or study.stored.affine is None:
+        return [0, 1, 2], ()
+    # The direction of each axis in the patient. Files list the last axis of the array first.
+    own = study.grid.affine[:3, :3].T
+    wanted = (study.stored.affine[:3, :3].T if view.stored_axes else np.eye(3))[::-1]
+    order = [nearest_axes(own).index(anatomical) for anatomical in nearest_axes(wanted)]
+    return order, tuple(axis for axis in range(3) if own[order[axis]] @ wanted[axis] < 0)
