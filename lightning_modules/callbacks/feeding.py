@@ -36,10 +36,8 @@ class Feeding(Callback):
 
     def _feed_features(self, trainer: Trainer, recipe: Any) -> None:
         recipe.trained_on_val = False
-        if not (datamodule := _ours(trainer)):
+        if trainer.state.fn == "fit" or not (datamodule := _ours(trainer)):
             return
-        if trainer.state.fn == "fit":
-            return datamodule.serve(recipe.extractors)
         if recipe.fitted:
             _read_as_in_training(datamodule, recipe)
 
@@ -73,14 +71,15 @@ def feed_stage(trainer: Any, stage: Stage, first_epoch: int) -> None:
         datamodule.plan_batches(BatchPlan(inputs, stage.batch_size, first_epoch=first))
 
 
-def training_data(trainer: Trainer, named: list[str]) -> TrainingData:
+def training_data(trainer: Trainer, recipe: Any) -> TrainingData:
     """Find what a fit was given to learn from.
 
     Args:
         trainer: It has a `SliceDataModule`, or the user's own loaders.
-        named: Names for those loaders' class numbers, if their dataset has no `classes`.
+        recipe: Its `classes` name those loaders' class numbers, if their dataset has none.
     """
     if datamodule := _ours(trainer):
+        datamodule.serve(recipe.extractors)
         return datamodule.training_data()
     trainer.fit_loop.setup_data()
     trainer.validating = True
@@ -96,7 +95,7 @@ def training_data(trainer: Trainer, named: list[str]) -> TrainingData:
 
     count = max(int(part.labels.max()) for part in (train, val) if part) + 1
     dataset = getattr(loader, "dataset", None)
-    names = getattr(getattr(dataset, "dataset", dataset), "classes", None) or named
+    names = getattr(getattr(dataset, "dataset", dataset), "classes", None) or recipe.classes
     classes = list(map(str, names or range(count)))
     if len(classes) < max(count, 2):
         raise SlicewiseError(

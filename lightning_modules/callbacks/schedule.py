@@ -39,7 +39,7 @@ class StageSchedule(Callback):
                 f"Use precision 32, 16-mixed or bf16-mixed, not {trainer.precision}."
             )
         self._borrow_settings()
-        self.data = training_data(trainer, recipe.classes)
+        self.data = training_data(trainer, recipe)
         recipe.to(trainer.strategy.root_device).train()
         self._start_afresh()
 
