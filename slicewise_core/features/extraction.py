@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -22,6 +23,8 @@ from slicewise_core.progress import progress_bar
 logger = logging.getLogger(__name__)
 
 _ROWS_PER_CACHE_CALL = 512
+# A fit extracts each part in turn, and one note serves them all.
+_told_of_pixels: WeakSet[Extractor] = WeakSet()
 
 
 def extract_batch(
@@ -116,10 +119,8 @@ def _compute(
     left = len(slices)
     budget = pixels_per_batch(device, extractor.bytes_per_pixel)
     spacing = slices.spacing(extractor.view) if extractor.view.spacing else None
-    if spacing is not None and (unknown := np.isnan(spacing).any(axis=1).sum()):
-        level = logging.INFO if unknown == len(slices) else logging.WARNING
-        text = "No spacing for %s of %s rows, so their lengths are in pixels, not millimetres."
-        logger.log(level, text, f"{unknown:,}", f"{len(slices):,}")
+    if spacing is not None and extractor not in _told_of_pixels:
+        _note_unknown_spacing(extractor, slices, spacing)
     bar = progress_bar("Extracting features", len(slices))
     with evaluating(extractor.to(device)), bar as advance:
         for batch in slices.batches(extractor.view, budget):
@@ -132,6 +133,16 @@ def _compute(
             if not left or sum(map(len, rows)) >= _ROWS_PER_CACHE_CALL:
                 yield np.concatenate(rows), torch.cat(values).cpu().numpy()
                 rows, values = [], []
+
+
+def _note_unknown_spacing(extractor: Extractor, slices: SliceSet, spacing: np.ndarray) -> None:
+    if (unknown := np.isnan(spacing).any(axis=1)).any():
+        _told_of_pixels.add(extractor)
+        logger.log(
+            logging.INFO if unknown.all() else logging.WARNING,
+            "Lengths are in pixels, not millimetres, in scans that state no spacing, such as %s.",
+            slices.table["path"].iloc[unknown.argmax()],
+        )
 
 
 def send(pixels: np.ndarray, device: torch.device) -> Tensor:

@@ -79,6 +79,13 @@ def test_slices_are_measured_in_millimetres_unless_the_config_is_older(manifest)
         assert table["original_shape2D_PixelSurface"].max() == pytest.approx(96 * pixel)
 
 
+def test_a_fit_says_once_that_pictures_are_measured_in_pixels(run, tmp_path):
+    source = write_phantoms(tmp_path, subjects=6, slices=1, size=32, classes=["normal", "tumour"])
+    options = ("--data.source", source, "--out", tmp_path / "run")
+    status, printed = run("fit", "--config", "radiomics-svm-paper", *QUICK, *options)
+    assert status == 0 and printed.count("Lengths are in pixels") == 1
+
+
 def test_the_commands_count_each_volume_once(manifest, run, tmp_path):
     data = ("--data.source", manifest)
     for command in ("fit", "crossval"):
