@@ -11,7 +11,6 @@ from slicewise_core.data.cache import digest
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.splitting.disjoint_sets import DisjointSets
 from slicewise_core.splitting.fingerprints import fingerprints, is_blank
-from slicewise_core.splitting.matching.copies import find_twins
 
 _VERSION = "groups-1"  # of cached results: raise it when they can change
 
@@ -78,17 +77,6 @@ def assign_groups(slices: SliceSet, device: torch.device) -> Grouping:
     }
     restore = np.argsort(order)
     return Grouping(names[restore], copies[restore], prints, summary, block_names[restore])
-
-
-def find_copies(query: np.ndarray, reference: np.ndarray, device: torch.device) -> np.ndarray:
-    """Return per query fingerprint the row of an unmoved copy in `reference`, else -1."""
-    prints = np.concatenate([reference, query])
-    shown = np.flatnonzero(~is_blank(prints))
-    twins = find_twins(prints[shown], np.full(len(shown), ""), device)
-    sets = DisjointSets(np.arange(len(prints)))
-    sets.join(shown[twins.pairs[twins.is_copy]])
-    roots = sets.roots()[len(reference) :]
-    return np.where(roots < len(reference), roots, -1)
 
 
 def _find(
