@@ -117,13 +117,6 @@ class SliceDataModule(Configurable, LightningDataModule):
         return FeatureStore(self.slices)
 
     @cached_property
-    def group_numbers(self) -> Tensor:
-        """What inner splits keep whole: blocks, or under the papers' protocol single slices."""
-        if not self.grouped:
-            return torch.arange(len(self.slices))
-        return torch.tensor(pd.factorize(self.grouping.blocks, sort=True)[0])
-
-    @cached_property
     def split(self) -> Split:
         return holdout(
             self.slices, self.grouping, test_fraction=self.test_fraction, **self._split_options()
@@ -151,11 +144,8 @@ class SliceDataModule(Configurable, LightningDataModule):
 
     def features(self, extractors: Sequence[Extractor], rows: np.ndarray | None = None) -> Tensor:
         """Return the features of some rows, or of all. Folds and trials share them."""
-        return (
-            self._part(np.arange(len(self.slices)) if rows is None else rows)
-            .examples(extractors)
-            .features
-        )
+        rows = np.arange(len(self.slices)) if rows is None else rows
+        return torch.cat([self.store.features(each, rows, self.device) for each in extractors], 1)
 
     def training_data(self) -> TrainingData:
         """Return the training and validation parts."""
@@ -191,15 +181,7 @@ class SliceDataModule(Configurable, LightningDataModule):
         """Read the files another way, and forget all that came from the earlier reading."""
         self.read = read
         self.source_options = replace(self.source_options, read=read, sequences=sequences)
-        for name in [
-            "slices",
-            "grouping",
-            "class_names",
-            "labels",
-            "store",
-            "group_numbers",
-            "split",
-        ]:
+        for name in ("slices", "grouping", "class_names", "labels", "store", "split"):
             vars(self).pop(name, None)
 
     def setup(self, stage: str) -> None:
@@ -239,7 +221,9 @@ class SliceDataModule(Configurable, LightningDataModule):
                 [self.class_names[number] for number in labels.unique()], classes
             )
             labels = torch.tensor(pd.Index(classes).get_indexer(self.class_names))[labels]
-        return SlicePart(self.store, rows, labels, self.group_numbers[rows], self.device)
+        # A head's inner validation keeps whole what the split did.
+        units = torch.tensor(pd.factorize(self.split.units, sort=True)[0][rows])
+        return SlicePart(self.store, rows, labels, units, self.device)
 
 
 def _renamed(slices: SliceSet, class_map: dict[str, str]) -> SliceSet:

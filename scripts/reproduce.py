@@ -185,7 +185,7 @@ class Study:
                 | {
                     protocol: accuracy(
                         self.crossval(
-                            f"radiomics {name} {protocol}", "radiomics-svm", source, **options
+                            f"radiomics {name} {protocol}", "radiomics-svm-paper", source, **options
                         )
                     )
                     for protocol, options in PROTOCOLS.items()

@@ -146,4 +146,5 @@ def _carry_split(base: SliceDataModule, other: SliceDataModule) -> Split:
     rows: Any = {name: np.flatnonzero(carried == place) for place, name in enumerate(_PARTS)}
     if not len(rows["val"]) or set(new["label"].iloc[rows["train"]]) != set(other.class_names):
         raise SlicewiseError("Read this way, the scans leave too little to train and validate on.")
-    return replace(base.split, **rows)
+    units = other.grouping.blocks if other.grouped else np.arange(len(new))
+    return replace(base.split, **rows, units=units, leak_free=rows["test"])
