@@ -175,7 +175,8 @@ def _flaws(audit: Audit) -> list[str]:
 
 def _provenance(groups: dict[str, int]) -> str:
     if not groups["slices_without_subject"]:
-        return f"Every slice has an ID, of {_count(groups['known_subjects'], 'subject')} in all."
+        ids, count = _count(groups["known_subjects"], "ID"), _count(groups["groups"], "group")
+        return f"Every slice has a subject ID: {ids} in {count}."
     return (
         f"No subject ID is known for {_count(groups['slices_without_subject'], 'slice')}. Their "
         f"files and pixels suggest {_count(groups['inferred_groups'], 'group')}; slices of one "

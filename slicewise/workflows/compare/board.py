@@ -12,6 +12,7 @@ from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.metrics import evaluate, paired_test
 from slicewise_core.evaluation.outcomes import probability_columns
 from slicewise_core.files import unescape_formula, write_csv
+from slicewise_core.report.cautions import cautions
 from slicewise_core.report.leaderboard import leaderboard_scores, write_leaderboard
 
 RUN_FILES = ("metrics.json", "predictions.csv")
@@ -83,11 +84,12 @@ def write_board(runs: dict[str, Run], errors: dict[str, str], out: Path) -> pd.D
         board.loc[place, "p_value"] = paired_test(ranked[0], table)["p_value"]
         board.loc[place, "auc_p_value"] = paired_test(ranked[0], table, metric="roc_auc")["p_value"]
 
-    board.attrs["notes"] = notes = [*leak_notes, *_sentences(runs, "notes")]
+    warnings = {name: _warnings(run) for name, run in runs.items()}
+    board.attrs["notes"] = notes = [*leak_notes, *_once_each(warnings)]
+    method = _once_each({name: run.metrics.get("method", []) for name, run in runs.items()})
     write_csv(out / "leaderboard.csv", board)
     folders = [str(runs[name].folder) if name in runs else "" for name in board["recipe"]]
-    page = out / "leaderboard.html"
-    write_leaderboard(page, board.assign(folder=folders), notes, _sentences(runs, "method"))
+    write_leaderboard(out / "leaderboard.html", board.assign(folder=folders), notes, method)
     return board
 
 
@@ -131,13 +133,23 @@ def _row(name: str, run: Run, table: pd.DataFrame) -> dict[str, Any]:
     return row
 
 
-def _sentences(runs: dict[str, Run], key: str) -> list[str]:
-    """Each of the runs' sentences once, after their names unless all runs have it."""
+def _warnings(run: Run) -> list[str]:
+    notes = run.metrics.get("notes", [])
+    if "block" in run.predictions:
+        return [*cautions(run.metrics), *notes]
+    return [
+        "Made by version 0.1.0, which missed leaks among slices without a subject ID.",
+        *(f"That version said: {note}" for note in notes),
+    ]
+
+
+def _once_each(sentences: dict[str, list[str]]) -> list[str]:
+    """Give each of the runs' sentences once, after their names unless all runs have it."""
     owners: dict[str, list[str]] = {}
-    for name, run in runs.items():
-        for sentence in dict.fromkeys(run.metrics.get(key, ())):
+    for name, own in sentences.items():
+        for sentence in dict.fromkeys(own):
             owners.setdefault(sentence, []).append(name)
     return [
-        sentence if len(names) == len(runs) else f"{', '.join(names)}: {sentence}"
+        sentence if len(names) == len(sentences) else f"{', '.join(names)}: {sentence}"
         for sentence, names in owners.items()
     ]

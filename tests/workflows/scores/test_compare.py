@@ -29,7 +29,7 @@ def test_finished_runs_are_paired_without_a_source(scored, run, listed, tmp_path
     ]
     as_released(second)
     status, printed = run("compare", second, first, "--out", tmp_path / "board")
-    assert status == 0 and "AUC" in printed, printed
+    assert status == 0 and "AUC" in printed and "b: Made by version 0.1.0" in printed, printed
     board = pd.read_csv(tmp_path / "board/leaderboard.csv").set_index("recipe")
     for name, metrics, rows in zip("ab", (a, b), tables, strict=True):
         area = roc_auc_score(rows["label"] == "normal", rows["p_normal"])
