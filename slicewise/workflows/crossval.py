@@ -150,6 +150,7 @@ def _finish(
         "audit": short_audit(data.slices, data.grouping),
         "notes": [*_warnings(every), *scored.leak_notes(), *skipped_notes(data.slices)],
         "method": [
+            *dict.fromkeys(note for split in every for note in split.routine_notes),
             *threshold_notes(job, [fold.scored.point for fold in folds.values()]),
         ],
     }
@@ -168,7 +169,7 @@ def _warnings(splits: list[Split]) -> list[str]:
     notes = [
         note
         for split, crossed in zip(splits, crossings, strict=True)
-        for note in split.notes
+        for note in split.warnings
         if note not in describe_crossing(crossed, len(split.test))
     ]
     total = {kind: sum(crossed[kind] for crossed in crossings) for kind in crossings[0]}

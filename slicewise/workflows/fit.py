@@ -96,8 +96,11 @@ def fit(
                     "validation": validation_scores(recipe),
                     "split": split.summary,
                     "audit": short_audit(data.slices, data.grouping),
-                    "notes": [*notes, *split.notes, *leaks, *caveats],
-                    "method": threshold_notes(job, [recipe.operating_point]),
+                    "notes": [*notes, *split.warnings, *leaks, *caveats],
+                    "method": [
+                        *split.routine_notes,
+                        *threshold_notes(job, [recipe.operating_point]),
+                    ],
                 }
                 seen = remember(data, recipe.refitted, earlier.seen if earlier else None)
                 save_seen(folder.staging / "model.ckpt", recipe, seen)

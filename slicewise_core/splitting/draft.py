@@ -38,6 +38,7 @@ class Split:
         test: What it is scored on.
         dropped: In no part, since they would leak.
         notes: Plain sentences about the split.
+        warnings: Those of `notes` that qualify a score.
         summary: Counts, JSON-able.
         leak_free: Those of `test` that share no patient, as far as IDs and pixels show, with
             `train` or `val`. It is all of `test` unless that was given, or drawn at random.
@@ -49,9 +50,14 @@ class Split:
     test: np.ndarray
     dropped: np.ndarray
     notes: list[str]
+    warnings: list[str]
     summary: dict[str, Any]
     leak_free: np.ndarray
     units: np.ndarray
+
+    @property
+    def routine_notes(self) -> list[str]:
+        return [note for note in self.notes if note not in self.warnings]
 
 
 class Draft:
@@ -168,14 +174,15 @@ class Draft:
             self.draw("val", self.rows("train"), self.val_fraction)
         rows = {part: self.rows(part) for part in ("train", "val", "test", "dropped")}
         self._check_training_classes(rows["train"], where)
+        warnings = []
         for part, name in (("test", "test"), ("val", "validation")):
             if len(rows[part]) and (missing := self._missing(rows[part])):
-                self.notes.append(f"The {name} part{where} has no slice of {missing}.")
+                warnings.append(f"The {name} part{where} has no slice of {missing}.")
         if self.val_fraction and not len(rows["val"]):
-            self.notes.append(f"There are too few patients for a validation part{where}.")
+            warnings.append(f"There are too few patients for a validation part{where}.")
 
         if self.scarce:
-            self.notes.append(
+            warnings.append(
                 f"Too few patients of {', '.join(map(repr, self.scarce))} look unlike each other "
                 "to fill every part, so look-alikes among them can be on both sides."
             )
@@ -193,8 +200,17 @@ class Draft:
             "leak_free": len(leak_free),
             "crossing": crossed,
         }
-        notes = self.notes + describe_crossing(crossed, len(test))
-        return Split(**rows, notes=notes, summary=summary, leak_free=leak_free, units=self.units)
+        warnings += describe_crossing(crossed, len(test))
+        notes = self.notes + warnings
+        warnings = [note for note in notes if note == _RANDOM or note in warnings]
+        return Split(
+            **rows,
+            notes=notes,
+            warnings=warnings,
+            summary=summary,
+            leak_free=leak_free,
+            units=self.units,
+        )
 
     def _missing(self, rows: np.ndarray) -> str:
         return ", ".join(map(repr, sorted(set(self.classes) - set(self.labels[rows]))))

@@ -174,7 +174,7 @@ def _finish(table: pd.DataFrame, runner: Trials, group: str) -> SweepResult:
         lower_is_better=GOALS[plan.metric] == "minimize",
         log_scales={key: each.log for key, each in plan.parameters.items()},
         winner=metrics,
-        notes=[*notes, *runner.data.split.notes],
+        notes=[*notes, *runner.data.split.warnings],
     )
     return SweepResult(table, settings, config, metrics)
 

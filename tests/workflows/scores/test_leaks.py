@@ -148,3 +148,11 @@ def test_unfamiliar_slices_are_the_first_thing_said_of_a_score(scored, fesae_run
         save(tmp_path / "scans" / ("tumour", "normal")[number % 2], noise, rng)
     printed = scored("test", tmp_path / "scans", "--ckpt_path", fesae_run / "model.ckpt")[1]
     assert printed.index("100% of the scored slices") < printed.index("Model:")
+
+
+def test_a_sound_split_is_described_without_a_warning(scored, phantoms):
+    metrics, printed, out = scored("fit", phantoms)
+    page = (out / "report.html").read_text(encoding="utf-8")
+    assert metrics["notes"] == [] and "as_given" not in metrics
+    assert page.index("<h2>Scores</h2>") < page.index("keeps each subject ID on one side")
+    assert printed.index("Scored on") < printed.index("keeps each subject ID on one side")
