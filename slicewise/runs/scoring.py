@@ -12,6 +12,8 @@ from datamodules import SliceDataModule
 from slicewise.runs.model import Model
 from slicewise_core.evaluation.metrics import OVERALL, evaluate
 
+_CHANGED_MIX = 0.1  # in a class's share of the slices
+
 
 @dataclass
 class Scored:
@@ -116,6 +118,10 @@ class Scored:
         if missing := sorted(set(self.predictions["label"]) - set(headline["label"])):
             names = ", ".join(map(repr, missing))
             notes.append(f"No slice of {names} is left, so the score does not cover every class.")
+        left = headline["label"].value_counts(normalize=True)
+        given = self.predictions["label"].value_counts(normalize=True)
+        if given.sub(left, fill_value=0).abs().max() > _CHANGED_MIX:
+            notes.append("What is left has another mix of classes, so compare balanced accuracies.")
         return notes
 
 

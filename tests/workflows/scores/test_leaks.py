@@ -156,3 +156,11 @@ def test_a_sound_split_is_described_without_a_warning(scored, phantoms):
     assert metrics["notes"] == [] and "as_given" not in metrics
     assert page.index("<h2>Scores</h2>") < page.index("keeps each subject ID on one side")
     assert printed.index("Scored on") < printed.index("keeps each subject ID on one side")
+
+
+def test_a_leak_in_one_class_is_said_to_change_the_mix(scored, listed):
+    table, head, level = listed
+    is_test = (head < 2) | ((table["label"] == "stroke") & (head < 8) & (level == 0))
+    metrics, printed, _ = scored("fit", table.assign(split=np.where(is_test, "test", "train")))
+    assert (metrics["n_slices"], metrics["as_given"]["n_slices"]) == (24, 30)
+    assert "another mix of classes" in printed
