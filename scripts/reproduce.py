@@ -59,7 +59,10 @@ class Study:
     def run(self, workflow: Any, name: str, config: Any, source: Path, **options: Any) -> Metrics:
         folder = self.out / re.sub(r"\W+", "-", name.lower())
         settings = {"trainer.enable_progress_bar": False, **options}
-        return workflow(config, source, out=folder, settings=settings, resume=True)
+        metrics = workflow(config, source, out=folder, settings=settings, resume=True)
+        return metrics | metrics.get(
+            "as_given", {}
+        )  # Fixed folds are scored whole, as in the papers.
 
     def crossval(self, name: str, config: Any, source: Path, **options: Any) -> Metrics:
         return self.run(slicewise.crossval, name, config, source, **options)

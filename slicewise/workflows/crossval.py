@@ -22,6 +22,7 @@ from slicewise.runs.tracking import Tracker
 from slicewise_core import distributed
 from slicewise_core.audit.audit import short_audit
 from slicewise_core.checkpoints import load_tensors, save_tensors
+from slicewise_core.evaluation.metrics import OVERALL
 from slicewise_core.files import write_csv
 from slicewise_core.splitting.overlap import describe_crossing
 from slicewise_core.splitting.splits import Split
@@ -29,6 +30,7 @@ from slicewise_core.splitting.splits import Split
 logger = logging.getLogger(__name__)
 
 _TIMED_SLICES = 32
+_MOST_PROVEN, _MOST_INFERRED = 0.01, 0.25  # Shares of the tested slices.
 
 
 @dataclass
@@ -143,12 +145,21 @@ def _finish(
 ) -> dict[str, Any]:
     data, every = job.data, list(splits.values())
     scored = Scored.pooled({name: fold.scored for name, fold in folds.items()})
-    metrics = scored.metrics(data.class_names, job.seed) | {
+    metrics, leak_notes = scored.metrics(data.class_names, job.seed), scored.leak_notes()
+    if "as_given" in metrics and metrics["accuracy"] is not None and _mostly_sound(every):
+        scored.predictions.pop("leak_free")
+        leak_notes = [
+            f"On the {metrics['n_slices']:,} slices that look like none in another fold, accuracy "
+            f"is {metrics['accuracy']:.1%} ({metrics['balanced_accuracy']:.1%} balanced)."
+        ]
+        strict = {key: metrics[key] for key in (*OVERALL, "n_slices", "intervals")}
+        metrics = scored.metrics(data.class_names, job.seed) | {"without_look_alikes": strict}
+    metrics |= {
         "fit_seconds": float(np.median([fold.fit_seconds for fold in folds.values()])),
         "slices_per_second": float(np.median([fold.slices_per_second for fold in folds.values()])),
         "split": {name: split.summary for name, split in splits.items()},
         "audit": short_audit(data.slices, data.grouping),
-        "notes": [*_warnings(every), *scored.leak_notes(), *skipped_notes(data.slices)],
+        "notes": [*_warnings(every), *leak_notes, *skipped_notes(data.slices)],
         "method": [
             *dict.fromkeys(note for split in every for note in split.routine_notes),
             *threshold_notes(job, [fold.scored.point for fold in folds.values()]),
@@ -163,15 +174,30 @@ def _finish(
     return finish_run(folder, tracker, metrics, scored, data.slices, histories)
 
 
+def _crossing(splits: list[Split]) -> tuple[dict[str, int], int]:
+    """What crosses the folds, summed over them, and the number of slices that they test."""
+    crossings = [split.summary["crossing"] for split in splits]
+    total = {kind: sum(crossed[kind] for crossed in crossings) for kind in crossings[0]}
+    return total, sum(len(split.test) for split in splits)
+
+
+def _mostly_sound(splits: list[Split]) -> bool:
+    """Whether given folds keep their own score as the headline.
+
+    They are there to compare with others' results, and on mere likeness a stricter score would
+    drop half of most public sets.
+    """
+    crossed, tested = _crossing(splits)
+    proven = crossed["copies"] + crossed["subjects"]
+    return proven <= _MOST_PROVEN * tested and crossed["inferred"] <= _MOST_INFERRED * tested
+
+
 def _warnings(splits: list[Split]) -> list[str]:
     """Each warning once, with what crosses the folds summed over them."""
-    crossings = [split.summary["crossing"] for split in splits]
     notes = [
         note
-        for split, crossed in zip(splits, crossings, strict=True)
+        for split in splits
         for note in split.warnings
-        if note not in describe_crossing(crossed, len(split.test))
+        if note not in describe_crossing(*_crossing([split]))
     ]
-    total = {kind: sum(crossed[kind] for crossed in crossings) for kind in crossings[0]}
-    tested = sum(len(split.test) for split in splits)
-    return [*dict.fromkeys(notes), *describe_crossing(total, tested)]
+    return [*dict.fromkeys(notes), *describe_crossing(*_crossing(splits))]

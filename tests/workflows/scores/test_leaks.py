@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageEnhance, ImageOps
 from scipy.stats import binomtest
 
-from slicewise_core.data.phantoms import draw_subject
+from slicewise_core.data.phantoms import draw_subject, write_phantoms
 from slicewise_core.report.page import percent
 
 HEADS = 24
@@ -76,6 +76,25 @@ def test_folders_that_share_patients_lead_with_the_others(scored, tmp_path):
     assert printed.index("slices without the leak") < printed.index("40 slices as given")
     assert first_card(out) == percent(metrics["accuracy"])
     assert list(pd.read_csv(out / "tables/scores.csv")["scored_on"])[-1] == "as_given"
+
+
+@pytest.mark.parametrize("moved", [1, 12])
+def test_given_folds_keep_their_headline_while_next_to_nothing_crosses(moved, scored, tmp_path):
+    table = pd.read_csv(
+        write_phantoms(
+            tmp_path / "many", subjects=52, slices=2, size=48, classes=["normal", "tumour"]
+        )
+    )
+    table["path"] = [tmp_path / "many" / path for path in table["path"]]
+    table["fold"] = table.index // 2 % 2
+    table.loc[: 2 * moved - 1 : 2, "fold"] ^= 1
+    metrics, printed, _ = scored("crossval", table)
+    free = 208 - 2 * moved
+    if moved == 1:
+        assert (metrics["n_slices"], metrics["without_look_alikes"]["n_slices"]) == (208, free)
+        assert f"On the {free} slices" in printed
+    else:
+        assert (metrics["n_slices"], metrics["as_given"]["n_slices"]) == (free, 208)
 
 
 def test_folds_that_all_leak_give_no_headline_unless_the_leak_is_asked_for(scored, listed):
