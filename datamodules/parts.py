@@ -23,7 +23,7 @@ from slicewise_core.features.sequences import PerSequence
 from slicewise_core.features.store import FeatureStore
 from slicewise_core.nn.modes import evaluating
 
-_ROWS_PER_STEP = 8192
+_ROWS_PER_STEP = 2048
 _MOST_BYTES = 2**30  # Larger inputs stay off the device, and larger pixels out of memory.
 
 

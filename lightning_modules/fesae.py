@@ -19,7 +19,7 @@ from slicewise_core.nn.autoencoder import Penalties, SparseAutoencoder
 from slicewise_core.nn.resizing import reshape_linear
 from slicewise_core.nn.scaling import Standardise
 
-_SAMPLE_ROWS = 16384
+_SAMPLE_ROWS = 4096
 
 
 class FESAE(FeatureHead):

@@ -14,7 +14,7 @@ from slicewise_core.features.identity import identity
 from slicewise_core.features.sequences import PerSequence, unwrapped
 
 _MATRICES_KEPT = 4
-_ROWS_PER_STEP = 16384  # So that a large set's features are not in memory twice.
+_ROWS_PER_STEP = 4096  # So that a large set's features are not in memory twice.
 
 
 class FeatureStore:
