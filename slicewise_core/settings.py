@@ -52,6 +52,8 @@ def as_declared(value: Any, parameter: inspect.Parameter) -> Any:
     choices = set(get_args(declared) if is_union else [declared]) - {type(None)}
     kinds = {get_origin(each) or each for each in choices}
     words = [word for each in choices if get_origin(each) is Literal for word in get_args(each)]
+    if value is None and declared in (bool, int, float, str):
+        raise ValueError(f"{parameter.name} has no value.")
     if kinds == {str} and isinstance(value, int | float):
         return str(value)
     if not isinstance(value, str) or str in kinds or value in words:

@@ -116,7 +116,10 @@ def build(spec: Any, resolve: Callable[[str], type] = import_class) -> Any:
 
 def arguments_of(spec: Spec) -> dict[str, Any]:
     """Return a spec's constructor arguments, from either of the keys that LightningCLI uses."""
-    return (spec.get("init_args") or {}) | (spec.get("dict_kwargs") or {})
+    first, second = (spec.get(key) or {} for key in ("init_args", "dict_kwargs"))
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        raise SlicewiseError(f"The settings of {spec['class_path']} must be `name: value` pairs.")
+    return first | second
 
 
 class UnknownSetting(SlicewiseError):

@@ -40,3 +40,5 @@ def test_so_does_the_command_line(as_file, run, capsys, tmp_path):
 def test_text_that_is_no_switch_is_refused():
     with pytest.raises(SlicewiseError, match="grouped cannot be 'maybe'"):
         construct(SliceDataModule, {"grouped": "maybe"})
+    with pytest.raises(SlicewiseError, match="grouped has no value"):
+        construct(SliceDataModule, {"grouped": None})
