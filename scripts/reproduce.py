@@ -60,9 +60,9 @@ class Study:
         folder = self.out / re.sub(r"\W+", "-", name.lower())
         settings = {"trainer.enable_progress_bar": False, **options}
         metrics = workflow(config, source, out=folder, settings=settings, resume=True)
-        return metrics | metrics.get(
-            "as_given", {}
-        )  # Fixed folds are scored whole, as in the papers.
+        if "as_given" in metrics:  # Scored whole, as in the papers; members have no such score.
+            return metrics | metrics["as_given"] | {"members": {}}
+        return metrics
 
     def crossval(self, name: str, config: Any, source: Path, **options: Any) -> Metrics:
         return self.run(slicewise.crossval, name, config, source, **options)
@@ -228,13 +228,13 @@ class Study:
 
 
 def _members(runs: dict[str, Metrics], whole: str) -> list[Row]:
-    names = next(iter(runs.values())).get("members", {})
+    names = dict.fromkeys(name for each in runs.values() for name in each.get("members", {}))
     return [
         {"Model": whole} | {protocol: accuracy(metrics) for protocol, metrics in runs.items()},
         *(
             {"Model": name}
             | {
-                protocol: percent(metrics["members"][name]["accuracy"])
+                protocol: percent(metrics["members"].get(name, {}).get("accuracy"))
                 for protocol, metrics in runs.items()
             }
             for name in names
