@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from bench.timing import CORES, Contest, Entrant, devices
+from slicewise.workflows.features import ROW_COLUMNS
 
 HERE = Path(__file__).parent
 BACKBONE = "resnet18.a1_in1k"
@@ -44,7 +45,7 @@ def run(command: list[str], threads: int, files: Sequence[str]) -> np.ndarray:
             check=True,
             stdout=subprocess.DEVNULL,
         )
-        return pd.read_parquet(out).drop(columns=["path", "slice"], errors="ignore").to_numpy()
+        return pd.read_parquet(out).drop(columns=list(ROW_COLUMNS), errors="ignore").to_numpy()
 
 
 def contests(work: str, files: Sequence[str], counts: list[int], folder: Path) -> Iterator[Contest]:
