@@ -14,6 +14,7 @@ from datamodules.parts import SlicePart, TrainingData, in_view
 from datamodules.spill import DiskRows
 from lightning_modules.stages import Stage
 from slicewise_core.devices import free_memory
+from slicewise_core.nn.augmentation import Augmentation
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Tuning:
         flip: Mirror half the slices left to right.
         augmentation: Scales the random rotation, shift, zoom and gamma; 0 switches them off.
         loss: Takes logits and labels, in place of the smoothed and balanced cross-entropy.
+        scanner: Scales the bias field, contrast, blur and noise that mimic other scanners.
     """
 
     epochs: int = 15
@@ -47,12 +49,15 @@ class Tuning:
     flip: bool = True
     augmentation: float = 1.0
     loss: nn.Module | None = None
+    scanner: float = 0.0
 
     def __post_init__(self) -> None:
         if min(self.epochs, self.patience, self.batch_size, self.learning_rate) <= 0:
             raise ValueError("epochs, patience, batch_size and learning_rate must be positive.")
-        if not 0 <= self.augmentation <= 5 or self.weight_decay < 0:
-            raise ValueError("augmentation lies between 0 and 5; weight_decay cannot be negative.")
+        if not (0 <= self.augmentation <= 5 and 0 <= self.scanner <= 5):
+            raise ValueError("augmentation and scanner must lie between 0 and 5.")
+        if self.weight_decay < 0:
+            raise ValueError("weight_decay cannot be negative.")
         if not 0 <= self.label_smoothing < 1:
             raise ValueError("label_smoothing must lie between 0 and 1.")
 
@@ -71,6 +76,9 @@ class NetworkStage(Stage):
         super().__init__(recipe, "network", recipe.tuning.epochs)
         self.network, self.output = recipe.extractor, output
         self.batch_size, self.patience = recipe.tuning.batch_size, recipe.tuning.patience
+        tuning = recipe.tuning
+        dropout = _SEQUENCE_DROPOUT if tuning.augmentation else 0
+        self.augment = Augmentation(tuning.flip, tuning.augmentation, tuning.scanner, dropout)
         self.chunks = 0  # How many pieces a batch is cut into, to fit the device's memory.
 
     @property
@@ -102,12 +110,7 @@ class NetworkStage(Stage):
         return self.output(self.network.infer(inputs))
 
     def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        kind, images = inputs.device.type, inputs / 255
-        with torch.autocast(kind, enabled=False):
-            for augment in self._augmentations:
-                images = augment(images)
-        if images.shape[1] > 1 and self.recipe.tuning.augmentation:
-            images = _without_some_sequences(images)
+        kind, (images, _) = inputs.device.type, self.augment(inputs / 255)
         halved = self.network.dtype_on(inputs.device) == torch.bfloat16
         if halved and self.recipe.allows_bfloat16 and not torch.is_autocast_enabled(kind):
             with torch.autocast(kind, torch.bfloat16):
@@ -143,23 +146,3 @@ class NetworkStage(Stage):
         counts = data.train.labels.bincount(minlength=len(data.classes)).clamp(min=1)
         weights = (1 / counts).to(device) if tuning.balance_classes else None
         return nn.CrossEntropyLoss(weights, label_smoothing=tuning.label_smoothing)
-
-    @cached_property
-    def _augmentations(self) -> list[nn.Module]:
-        from kornia import augmentation
-
-        tuning = self.recipe.tuning
-        chosen: list[nn.Module] = [augmentation.RandomHorizontalFlip()] if tuning.flip else []
-        if strength := tuning.augmentation:
-            shift, zoom, gamma = 0.04 * strength, 1.06**strength, 1.15**strength
-            chosen += [
-                augmentation.RandomAffine(8 * strength, (shift, shift), (1 / zoom, zoom)),
-                augmentation.RandomGamma((1 / gamma, gamma), p=0.5),
-            ]
-        return chosen
-
-
-def _without_some_sequences(images: Tensor) -> Tensor:
-    """Blank a channel here and there, never all, so that a study may lack a sequence."""
-    kept = images * (torch.rand_like(images[..., :1, :1]) > _SEQUENCE_DROPOUT)
-    return kept.where(kept.amax((1, 2, 3), keepdim=True) > 0, images)

@@ -152,7 +152,7 @@ def test_a_stack_leans_on_its_better_member(phantoms):
 def test_each_stages_step_stays_on_a_gpu_and_never_waits_for_it(name, make, data, monkeypatch):
     monkeypatch.setattr(network, "free_memory", lambda device: 2**33)
     model = make(name)
-    model.tuning = replace(model.tuning, flip=False, augmentation=0)  # kornia draws on the host.
+    model.tuning = replace(model.tuning, scanner=1)
     model.begin_fit(data.training_data())
     with FakeTensorMode(allow_non_fake_inputs=True) as fake:
         for layer in model.modules():
