@@ -71,6 +71,7 @@ class NetworkStage(Stage):
     """
 
     warm_up = 0.15
+    from_pixels = True
 
     def __init__(self, recipe: Any, output: nn.Linear) -> None:
         super().__init__(recipe, "network", recipe.tuning.epochs)

@@ -1,22 +1,16 @@
 """The base of every recipe: extractors, a head, a temperature and an outlier detector."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
 from torch import Tensor
 
 from datamodules.loaders import ReadyBatch
 from datamodules.parts import TrainingData, image_features
-from lightning_modules.callbacks.feeding import Feeding
-from lightning_modules.callbacks.schedule import StagePreparation, StageSchedule, StageSwitch
 from lightning_modules.metrics import Evaluation
-from lightning_modules.network import NetworkStage
-from lightning_modules.optimizers import stage_optimizers
-from lightning_modules.saving import Checkpointed
-from lightning_modules.stages import FitStage, Stage
+from lightning_modules.saving import SavedRecipe
+from lightning_modules.stages import FitStage
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.sequences import PerSequence, for_sequences
 from slicewise_core.nn.modes import evaluating
@@ -26,7 +20,7 @@ from slicewise_core.nn.temperature import fit_temperature
 _NOVELTY_ROWS = 2048
 
 
-class Recipe(Checkpointed):
+class Recipe(SavedRecipe):
     """A head on top of extractors. A subclass defines `scores` and `make_stages`.
 
     `Trainer.fit` runs the stages in turn, and leaves the recipe calibrated and ready to predict.
@@ -35,30 +29,15 @@ class Recipe(Checkpointed):
         extractors: What turns slices into features. A subclass registers them as submodules.
 
     Attributes:
-        optimizer: Makes an optimiser of some parameters. It serves the networks that learn from
-            pixels or, in a recipe that has none, the head.
-        lr_scheduler: Makes a scheduler of that optimiser, in place of the cosine.
-        allows_bfloat16: Whether a network's own `precision` holds under a float32 Trainer.
-        calibrates_checkpoints: Whether a checkpoint from amid the last stage can predict.
         trained_on_val: Whether the part that `Trainer.validate` is given was trained on.
-        plan: The stages of the present fit, by title.
-        reused: The `Stage.snapshot` of stages that need not be trained again, by title.
-        training_data: What the present fit learns from.
     """
 
-    optimizer: Callable[..., torch.optim.Optimizer] | None = None
-    lr_scheduler: Callable[..., Any] | None = None
-    allows_bfloat16 = True
-    calibrates_checkpoints = True
     trained_on_val = False
 
     def __init__(self, extractors: Sequence[Extractor]) -> None:
         super().__init__(extractors)
         self.feature_names = [name for each in extractors for name in each.feature_names]
         self.novelty = Novelty(len(self.feature_names))
-        self.plan: dict[str, Stage] = {}
-        self.reused: dict[str, Any] = {}
-        self.training_data: TrainingData | None = None
 
     # What a recipe computes
 
@@ -79,10 +58,6 @@ class Recipe(Checkpointed):
         """Map (B, C, H, W) slices, in the extractors' view, to (B, K) probabilities."""
         return self.probabilities(torch.cat([each(slices) for each in self.extractors], 1))
 
-    def recipes(self) -> Iterator["Recipe"]:
-        """Yield this recipe, and every recipe inside it."""
-        return (each for each in self.modules() if isinstance(each, Recipe))
-
     def frozen_extractors(self) -> list[Extractor]:
         """Return those that training leaves as they are, so that folds can share their features."""
         return [each for each in self.extractors if not each.trainable]
@@ -94,33 +69,13 @@ class Recipe(Checkpointed):
 
     # How it learns
 
-    def make_stages(self) -> list[Stage]:
-        """Make the stages that train this recipe, in order."""
-        raise NotImplementedError
-
-    def make_plan(self, most_epochs: float = math.inf) -> list[Stage]:
-        """Order the stages for one fit, each cut down to `most_epochs`."""
-        stages = [stage for stage in self.make_stages() if stage.epochs]
-        for stage in stages:
-            stage.epochs = int(min(stage.epochs, most_epochs))
-        for last in {stage.recipe: stage for stage in stages}.values():
-            last.is_last = True
-        for stage in [each for each in stages if isinstance(each, NetworkStage)] or stages:
-            stage.make_optimizer, stage.make_scheduler = self.optimizer, self.lr_scheduler
-        # Heads without gradients come last, so that a fit which a limit ends can still fit them.
-        return sorted(stages, key=lambda stage: isinstance(stage, FitStage))
-
     def begin_fit(self, data: TrainingData) -> None:
-        """Take the classes and first weights. A recipe that is fitted goes on from its own."""
-        torch.manual_seed(data.seed)
-        self.training_data, self.read, self.data_digest = data, data.read, data.digest
-        self.take_inputs(data.sequences)
+        super().begin_fit(data)
         for extractor in self.extractors:
-            if isinstance(extractor, PerSequence) and not self.fitted:
+            if isinstance(extractor, PerSequence) and not self.warm_started:
                 data.train.learn_usual(extractor)
-        self.warm_started, self.fitted, self.refitted = self.fitted, False, False
-        self.history, self.temperature, self.held_out, self.operating_point = [], 1.0, None, None
-        self.set_classes(data.classes)
+        self.temperature, self.held_out, self.operating_point = 1.0, None, None
+        self.refitted = False
 
     def take_inputs(self, sequences: Sequence[str]) -> None:
         """Give the extractors their first weights, and then a channel for each sequence."""
@@ -158,48 +113,7 @@ class Recipe(Checkpointed):
         with evaluating(self):
             return self.scores(features.to(self.device)).cpu(), labels
 
-    @property
-    def stage(self) -> Stage:
-        """The stage that the present fit is in."""
-        assert self.progress
-        return self.plan[self.progress.stage]
-
-    @property
-    def lr(self) -> float:
-        """The first stage's learning rate: the one that Lightning's `lr_find` probes and sets."""
-        first = self.make_plan()[0]
-        if isinstance(first, FitStage):
-            raise AttributeError("This recipe has no learning rate.")
-        return first.learning_rate
-
-    @lr.setter
-    def lr(self, rate: float) -> None:
-        self.make_plan()[0].learning_rate = rate
-        self.update_hparams()
-
     # Lightning's hooks
-
-    def configure_callbacks(self) -> list[Callback]:
-        trainer: Any = self.trainer
-        schedule = StageSchedule()
-        others = [each for each in trainer.callbacks if not isinstance(each, StagePreparation)]
-        trainer.callbacks = [StagePreparation(schedule), *others]  # Those returned here go last.
-        return [Feeding(), schedule, StageSwitch(schedule)]
-
-    def configure_optimizers(self) -> Any:
-        assert self.progress
-        return stage_optimizers(self.stage, self.trainer, self.progress.first_step)
-
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        labels = batch[1].long()
-        loss = self.stage.loss(self._stage_inputs(batch), labels)
-        if not isinstance(self.stage, FitStage):
-            by_epoch: Any = {"on_step": False, "on_epoch": True, "batch_size": len(labels)}
-            self.log("train_loss", loss, prog_bar=True, sync_dist=True, **by_epoch)
-        if getattr(self.trainer.strategy.model, "find_unused_parameters", True):
-            return loss
-        # By default DDP waits for every parameter's gradient, those of other stages too.
-        return loss + 0 * sum(each.sum() for each in self.parameters() if each.requires_grad)
 
     def on_validation_epoch_start(self) -> None:
         self.evaluation = Evaluation(len(self.classes), self.device, self.trainer.world_size > 1)
@@ -236,22 +150,6 @@ class Recipe(Checkpointed):
             return torch.empty(0, len(self.classes), device=self.device)
         with torch.autocast(self.device.type, enabled=False):
             return self.probabilities(self._features(batch))
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Calibrate first if the last stage is under way, so that the file is a whole model."""
-        data, progress = self.training_data, self.progress
-        if data and progress and progress.begun and not progress.ended_at:
-            is_last = self.stage is [*self.plan.values()][-1]
-            if is_last and self.calibrates_checkpoints:
-                self.stage.end(data)
-                checkpoint["state_dict"] = self.state_dict()
-        super().on_save_checkpoint(checkpoint)
-
-    def _stage_inputs(self, batch: Any) -> Tensor:
-        if isinstance(batch, ReadyBatch):
-            return batch.inputs
-        with torch.no_grad():
-            return self.stage.inputs_of_images(batch[0])
 
     def _features(self, batch: Any) -> Tensor:
         if isinstance(batch, ReadyBatch):

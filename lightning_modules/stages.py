@@ -25,6 +25,7 @@ class Stage:
         title: The name, after that of a stack's member.
         is_last: Whether the recipe can classify once this stage ends.
         learns_labels: If so, the epoch that validates best is kept.
+        from_pixels: Whether it trains a network. The user's optimiser then serves it alone.
         patience: End after this many epochs with no better validation score.
         batch_size: Rows per step, over all devices together; `None` makes one batch.
         make_optimizer: The user's choice, in place of `optimizer`.
@@ -34,6 +35,7 @@ class Stage:
 
     is_last = False
     learns_labels = True
+    from_pixels = False
     patience: int | None = None
     batch_size: int | None = 128
     warm_up = 0.0

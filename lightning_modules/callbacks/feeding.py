@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from datamodules import SliceDataModule
 from datamodules.loaders import BatchPlan
 from datamodules.parts import LoaderPart, SlicePart, TrainingData
-from lightning_modules.saving import CheckpointFiles
+from lightning_modules.checkpointed import CheckpointFiles
 from lightning_modules.stages import Stage
 from slicewise_core.data.options import ReadOptions
 from slicewise_core.errors import SlicewiseError
