@@ -1,9 +1,8 @@
 """Turning a module into an ONNX graph that ONNX Runtime can run."""
 
 import logging
-import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,6 +10,8 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
+
+from slicewise_core.onnx_session import open_session
 
 OPSET = 20
 
@@ -21,7 +22,10 @@ _REDUCTIONS = ("CumSum", "ReduceMax", "ReduceMin", "ReduceSum")
 
 
 def to_onnx(
-    module: nn.Module, inputs: Mapping[str, Tensor], output: str, metadata: Mapping[str, str]
+    module: nn.Module,
+    inputs: Mapping[str, Tensor],
+    outputs: Sequence[str],
+    metadata: Mapping[str, str],
 ) -> bytes:
     """The ONNX file of a module that takes `*inputs`, whose first axis is a batch of any size."""
     batch = torch.export.Dim("batch")
@@ -31,7 +35,7 @@ def to_onnx(
             module,
             examples,
             input_names=list(inputs),
-            output_names=[output],
+            output_names=list(outputs),
             dynamic_shapes=(tuple({0: batch} for _ in examples),),
             opset_version=OPSET,
             verbose=False,
@@ -45,14 +49,9 @@ def to_onnx(
     return ir.to_proto(model).SerializeToString()
 
 
-def run_onnx(content: bytes, inputs: Mapping[str, Tensor]) -> np.ndarray:
-    """The first output of an ONNX file, from ONNX Runtime on the CPU."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read on import.
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return session.run(None, {name: values.numpy() for name, values in inputs.items()})[0]
+def run_onnx(content: bytes, inputs: Mapping[str, Tensor]) -> list[np.ndarray]:
+    """The outputs of an ONNX file, from ONNX Runtime on the CPU."""
+    return open_session(content).run(None, {name: each.numpy() for name, each in inputs.items()})
 
 
 def _widen_integers(graph: ir.Graph) -> None:

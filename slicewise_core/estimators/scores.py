@@ -6,13 +6,13 @@ from scipy.special import softmax
 from slicewise_core.estimators.pipeline import Estimator
 
 # Trees and neighbours give probabilities of exactly 0, whose logarithm no temperature can move.
-_FLOOR = 1e-4
+FLOOR = 1e-4
 
 
 def class_logits(classifier: Estimator, X: np.ndarray, n_classes: int) -> np.ndarray:
     """Give (N, n_classes) logits for labels 0..K-1, with -inf for a class that it never saw."""
     if hasattr(classifier, "predict_proba"):
-        scores = np.log(classifier.predict_proba(X).astype(np.float64) + _FLOOR)
+        scores = np.log(classifier.predict_proba(X).astype(np.float64) + FLOOR)
     else:
         scores = classifier.decision_function(X)
         if scores.ndim == 1:

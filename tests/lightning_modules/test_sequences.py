@@ -111,7 +111,7 @@ def test_the_commands_take_sequences(name, make, run, studies, tmp_path):
     pixels = np.concatenate([each.pixels for each in SliceSet.open(studies).batches()])
     exported = run_onnx((tmp_path / "m.onnx").read_bytes(), {"pixels": torch.from_numpy(pixels)})
     np.testing.assert_allclose(
-        exported, pd.read_csv(tmp_path / "p.csv").filter(like="p_"), atol=0.03
+        exported[0], pd.read_csv(tmp_path / "p.csv").filter(like="p_"), atol=0.03
     )
 
 

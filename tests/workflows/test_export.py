@@ -8,14 +8,15 @@ import onnx
 import pytest
 import torch
 from lightning.pytorch import Trainer
-from sklearn.svm import SVC
+from sklearn.neighbors import KNeighborsClassifier
 
 import slicewise
 from lightning_modules import FESAE, EstimatorHead, FineTune, Stack
 from slicewise.cli.main import main
-from slicewise.workflows import export as workflow
+from slicewise.workflows.export import run as workflow
 from slicewise_core.data.options import View
 from slicewise_core.data.slices import SliceSet
+from slicewise_core.estimators.pipeline import fit_steps
 from slicewise_core.features.backbone import Backbone
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.glcm_statistics import GlcmStatistics
@@ -74,7 +75,7 @@ def metadata(path):
 def test_fesae_agrees_with_predict_on_any_batch(fesae, phantoms, batch):
     slices = SliceSet.open(phantoms).subset(np.arange(batch) * 3)
     pixels = torch.from_numpy(slices.pixels(range(batch)))
-    found = run_onnx((fesae / "model.onnx").read_bytes(), {"pixels": pixels})
+    found = run_onnx((fesae / "model.onnx").read_bytes(), {"pixels": pixels})[0]
     np.testing.assert_allclose(found, predicted(fesae / "model.ckpt", slices), atol=1e-4)
 
 
@@ -111,10 +112,21 @@ def test_a_stack_of_networks_takes_one_input_per_size(phantoms, tmp_path):
 
     slices = SliceSet.open(phantoms).subset([0, 40, 70, 100, 110])
     inputs = {f"pixels_{n}": torch.from_numpy(slices.pixels(range(5), n)) for n in (224, 240)}
-    found = run_onnx((tmp_path / "model.onnx").read_bytes(), inputs)
+    found = run_onnx((tmp_path / "model.onnx").read_bytes(), inputs)[0]
     np.testing.assert_allclose(found, predicted(checkpoint, slices), atol=1e-4)
     assert found.std(0).max() > 1e-3
     assert metadata(tmp_path / "model.onnx")["classes"] == CLASSES
+
+
+def test_a_vote_of_trees_goes_whole_with_its_unfamiliar_score(tmp_path):
+    kept = ROOT / "tests/checkpoints"
+    slicewise.export(kept / "format-1-vote.ckpt", out=tmp_path / "model.onnx")
+    slices = SliceSet.open(kept / "slices", labelled=False)
+    pixels = torch.from_numpy(slices.pixels(range(len(slices))))
+    found, unfamiliar, *_ = run_onnx((tmp_path / "model.onnx").read_bytes(), {"pixels": pixels})
+    expected = slicewise.load(kept / "format-1-vote.ckpt", device="cpu").predict_slices(slices)
+    np.testing.assert_allclose(found, expected.filter(regex="^p_"), atol=1e-4)
+    assert (unfamiliar > 1).tolist() == expected["unfamiliar"].tolist()
 
 
 def test_narrow_integers_wrap_round_as_in_torch():
@@ -123,8 +135,8 @@ def test_narrow_integers_wrap_round_as_in_torch():
             return ((pixels[0] - 7).short() * 300).sum(1, dtype=torch.int16).float()
 
     values = torch.arange(256, dtype=torch.uint8).view(8, 32)
-    content = to_onnx(Narrow().eval(), {"x": values}, "y", {})
-    np.testing.assert_array_equal(run_onnx(content, {"x": values}), Narrow()(values))
+    content = to_onnx(Narrow().eval(), {"x": values}, ["y"], {})
+    np.testing.assert_array_equal(run_onnx(content, {"x": values})[0], Narrow()(values))
 
 
 def test_fesaes_optional_steps_convert_for_any_batch(phantoms):
@@ -135,8 +147,8 @@ def test_fesaes_optional_steps_convert_for_any_batch(phantoms):
             return approximation + details[0][1]
 
     pixels = torch.from_numpy(SliceSet.open(phantoms).pixels(range(0, 100, 20), 64))
-    content = to_onnx(Options().eval(), {"x": pixels[:3]}, "y", {})
-    np.testing.assert_allclose(run_onnx(content, {"x": pixels}), Options()(pixels), atol=1e-3)
+    content = to_onnx(Options().eval(), {"x": pixels[:3]}, ["y"], {})
+    np.testing.assert_allclose(run_onnx(content, {"x": pixels})[0], Options()(pixels), atol=1e-3)
 
 
 class InNumPy(Extractor):
@@ -150,15 +162,19 @@ class InNumPy(Extractor):
         return torch.from_numpy(slices.numpy().mean((2, 3), dtype=np.float32))
 
 
+def with_neighbours():
+    head = EstimatorHead(GlcmStatistics(), [KNeighborsClassifier()])
+    head.pipeline = fit_steps(head.steps, np.eye(12), np.arange(12) % 3)
+    return head
+
+
 @pytest.mark.parametrize(
     ("recipe", "cause"),
     [
-        (lambda: EstimatorHead(GlcmStatistics(), [SVC()]), r"scikit-learn head \(SVC\)"),
+        (with_neighbours, "This model cannot be exported: KNeighborsClassifier"),
         (
-            lambda: Stack(
-                {"net": FineTune(SmallCNN()), "svm": EstimatorHead(GlcmStatistics(), [SVC()])}
-            ),
-            "member 'svm' has a scikit-learn head",
+            lambda: Stack({"net": FineTune(SmallCNN()), "knn": with_neighbours()}),
+            "member 'knn' cannot be exported: KNeighborsClassifier",
         ),
         (lambda: FESAE(Radiomics()), "Radiomics, which needs masks"),
         (lambda: FESAE(InNumPy()), "on InNumPy, has a step that ONNX cannot express"),
@@ -185,6 +201,6 @@ def test_an_earlier_file_survives_a_refusal_or_a_failed_check(fesae, tmp_path, m
     model.recipe.temperature *= 5
     save(model.recipe, tmp_path / "other.ckpt")
     monkeypatch.setattr(workflow, "to_onnx", lambda *args: (fesae / "model.onnx").read_bytes())
-    with pytest.raises(slicewise.SlicewiseError, match="differ from torch's"):
+    with pytest.raises(slicewise.SlicewiseError, match="differ from the checkpoint's"):
         slicewise.export(tmp_path / "other.ckpt", out=target, overwrite=True)
     assert target.read_bytes() == b"earlier"

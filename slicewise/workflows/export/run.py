@@ -1,0 +1,101 @@
+"""Tracing a checkpoint, and writing the graph with all that a reader must know of it."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_modules import Recipe
+from slicewise.runs.model import load
+from slicewise.runs.targets import check_file_target
+from slicewise.workflows.export.checks import check_heads, check_outputs, trial_inputs
+from slicewise.workflows.export.graph import INSTEAD, FromPixels, traceable
+from slicewise_core.errors import SlicewiseError
+from slicewise_core.features.network import Network
+from slicewise_core.features.sequences import unwrapped
+from slicewise_core.files import atomic_path
+from slicewise_core.onnx_graph import run_onnx, to_onnx
+
+logger = logging.getLogger(__name__)
+
+_PREPARATION = (
+    "Grey slices, upright. Stretch each slice, or each volume as a whole, so that its 0.1 and "
+    "99.9 percentiles become 0 and 255. Round to uint8. Resize to the input's square, bilinear "
+    "with antialiasing, without keeping the aspect ratio. Do not crop or normalise further. "
+    "Several `sequences` are the channels, in that order, and one that is missing is zeros."
+)
+
+
+def export(
+    checkpoint: str | Path, *, out: str | Path, overwrite: bool = False, trust: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Write ONNX, once ONNX Runtime has been seen to agree with torch.
+
+    Args:
+        checkpoint: The model.
+        out: An .onnx file.
+        overwrite: Replace that file.
+        trust: Class paths of your own that the checkpoint may use.
+
+    Returns:
+        The file's metadata, and the largest `difference` in a probability that the check found.
+    """
+    target = Path(out).expanduser()
+    check_file_target(target, (".onnx",), [checkpoint], overwrite)
+    recipe = load(checkpoint, device="cpu", trust=trust).recipe.requires_grad_(False)
+    recipe.check_fitted()
+    for network in (each for each in recipe.modules() if isinstance(each, Network)):
+        network.precision = "float32"
+    module, twin = FromPixels(recipe).eval(), FromPixels(traceable(recipe)).eval()
+    check_heads(recipe, twin.recipe)
+
+    logger.info("Device: cpu, where ONNX is traced and checked. This can take a minute.")
+    inputs = trial_inputs(module.sizes, max(len(recipe.sequences), 1))
+    # Traced on fewer slices than it is checked on, so that a fixed batch size would show.
+    examples = {name: pixels[:3] for name, pixels in inputs.items()}
+    outputs = dict(zip(module.outputs, module(*examples.values()), strict=True))
+    contract = {
+        "classes": recipe.classes,
+        "sequences": recipe.sequences,
+        "inputs": _described(inputs),
+        "output": _described(outputs),
+        "preparation": _PREPARATION,
+        "read": asdict(recipe.read),
+        "operating_point": recipe.operating_point,
+        "slicewise_version": version("slicewise"),
+    }
+    metadata = {key: json.dumps(value, ensure_ascii=False) for key, value in contract.items()}
+    with _naming_the_cause(recipe):
+        content = to_onnx(twin, examples, module.outputs, metadata)
+        found = list(map(torch.from_numpy, run_onnx(content, inputs)))
+    difference = check_outputs(module, list(inputs.values()), found)
+    with atomic_path(target) as partial:
+        partial.write_bytes(content)
+    return contract | {"difference": difference}
+
+
+def _described(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    return {
+        name: {"dtype": each.numpy().dtype.name, "shape": ["batch", *each.shape[1:]]}
+        for name, each in tensors.items()
+    }
+
+
+@contextmanager
+def _naming_the_cause(recipe: Recipe) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The tracer, the converter and the runtime each raise their own.
+        names = dict.fromkeys(type(unwrapped(each)).__name__ for each in recipe.extractors)
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise SlicewiseError(
+            f"This model, on {' and '.join(names)}, has a step that ONNX cannot express: "
+            f"{reason}\n{INSTEAD}"
+        ) from error
