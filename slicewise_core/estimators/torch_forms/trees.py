@@ -91,9 +91,9 @@ def _xgboost(boost: BoostedTrees) -> Form:
     for tree, column in zip(booster["model"]["trees"], booster["model"]["tree_info"], strict=True):
         # A leaf keeps its value in place of a limit, and a row goes left only below the limit.
         numbers = np.float32(tree["split_conditions"])
-        links = (np.array(tree[key]) for key in ("left_children", "right_children"))
+        left, right = (np.array(tree[key]) for key in ("left_children", "right_children"))
         limit, value = np.nextafter(numbers, -np.inf), np.outer(numbers, columns[column])
-        trees.append(_Tree(*links, np.array(tree["split_indices"]), limit, value))
+        trees.append(_Tree(left, right, np.array(tree["split_indices"]), limit, value))
     scores = _sum_of_trees(trees)
     base = constant(at_origin) - scores(constant(origin))
     return lambda rows: to_probabilities(scores(rows) + base)
