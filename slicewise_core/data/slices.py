@@ -21,7 +21,7 @@ from slicewise_core.data.sources.listing import Entry, SplitOrigin
 from slicewise_core.data.sources.source import list_source
 from slicewise_core.data.sources.subjects import compile_pattern
 from slicewise_core.data.studies.found import Summary
-from slicewise_core.data.studies.listed import BadFile
+from slicewise_core.data.studies.listed import BadFile, Remark
 from slicewise_core.data.studies.summary import describe
 from slicewise_core.data.studies.tables import middle_slice, slice_row, tabulate
 from slicewise_core.data.volumes import stream_volumes, volume_spacing
@@ -66,6 +66,7 @@ class SliceSet:
         sequences: The name of each channel; empty if no sequence is known.
         covariates: For each row, the source's other columns and the DICOM scanner's tags, as text.
         notes: Sentences on how the source was understood, and on what was left out.
+        remarks: The failures, and those notes that are on scans, file by file.
     """
 
     table: pd.DataFrame = field(repr=False)
@@ -79,6 +80,7 @@ class SliceSet:
     covariates: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     notes: tuple[str, ...] = ()
     _files: frozenset[str] = field(default=frozenset(), repr=False)
+    remarks: tuple[Remark, ...] = field(default=(), repr=False)
     _channels: dict[str | None, Self] = field(default_factory=dict, init=False, repr=False)
     _loaders: dict[View, Loader] = field(default_factory=dict, init=False, repr=False)
 
@@ -135,6 +137,7 @@ class SliceSet:
             found.covariates,
             (*listing.notes, *found.notes),
             found.files,
+            found.remarks,
         )
 
     @classmethod

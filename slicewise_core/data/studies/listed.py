@@ -26,6 +26,15 @@ class BadFile(NamedTuple):
     reason: str
 
 
+class Remark(NamedTuple):
+    """What there is to say of one file, whose it is if that is known, and whether it failed."""
+
+    path: str
+    subject: str
+    text: str
+    failed: bool
+
+
 @dataclass
 class Remarks:
     """What became of the files that give no row, and what else the user should know.
@@ -47,6 +56,14 @@ class Remarks:
     def lines(self) -> list[str]:
         paths = {remark: list(dict.fromkeys(names)) for remark, names in self.named.items()}
         return [f"{text} ({len(names):,}): {some_of(names, 3)}." for text, names in paths.items()]
+
+    def by_file(self, subjects: Mapping[str, str]) -> tuple[Remark, ...]:
+        said = [(path, reason, True) for path, reason in self.failures]
+        said += [(path, text, False) for text, paths in self.named.items() for path in paths]
+        return tuple(
+            Remark(path, subjects.get(path, ""), text, failed)
+            for path, text, failed in dict.fromkeys(said)
+        )
 
 
 class Use(NamedTuple):

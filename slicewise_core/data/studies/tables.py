@@ -15,7 +15,7 @@ from slicewise_core.data.readers.geometry import select_slices
 from slicewise_core.data.scans import FileScan, Study, keep_plane, row_key
 from slicewise_core.data.sources.listing import Entry
 from slicewise_core.data.studies.found import Summary
-from slicewise_core.data.studies.listed import BadFile, Listed, Remarks, Use, list_scans
+from slicewise_core.data.studies.listed import BadFile, Listed, Remark, Remarks, Use, list_scans
 from slicewise_core.data.studies.samples import Sample, assemble
 from slicewise_core.errors import SlicewiseError
 
@@ -34,6 +34,7 @@ class Tabulated(NamedTuple):
     failures: list[BadFile]
     notes: list[str]
     files: frozenset[str]
+    remarks: tuple[Remark, ...]
 
 
 def slice_row(entry: Entry, key: str, summary: Summary, index: int) -> dict[str, Any]:
@@ -121,8 +122,13 @@ def tabulate(
     table = pd.DataFrame(rows.rows)
     covariates = pd.DataFrame(rows.covariates if any(rows.covariates) else None, table.index)
     covariates = covariates.fillna("")
+    # A pattern may overrule the listed subject, and is applied to readable files only.
+    subjects = {} if pattern else {entry.path: entry.subject for entry in entries}
+    for scan in scans:
+        subjects |= {scan.name: scan.subject} | {use.entry.path: use.subject for use in scan.uses}
+    by_file = remarks.by_file(subjects)
     return Tabulated(
-        table, rows.studies, covariates, names, failures, notes, frozenset(files - {""})
+        table, rows.studies, covariates, names, failures, notes, frozenset(files - {""}), by_file
     )
 
 
