@@ -20,6 +20,7 @@ from slicewise_core.ops.moments import (
     shape_moments,
     weighted_moments,
 )
+from slicewise_core.ops.pieces import in_pieces
 from slicewise_core.ops.pooling import grid_means
 from slicewise_core.ops.wavelet import dwt2
 
@@ -35,6 +36,9 @@ RANKS = (1, 2, 4, 8, 16, 32)
 MAP_SIZE = 32
 FRAME_GRID = 7
 
+# Pixels that a CPU thread takes at once: of whole slices, and of heads, whose maps are floats.
+_SLICE_PIECE, _HEAD_PIECE = 2**19, 2**17
+
 
 def _names(*axes: str | Iterable[object]) -> list[str]:
     choices = [[axis] if isinstance(axis, str) else axis for axis in axes]
@@ -45,15 +49,21 @@ def _cells(side: int) -> list[str]:
     return [f"r{row}c{column}" for row, column in product(range(side), repeat=2)]
 
 
-def _ranked(maps: Tensor) -> Tensor:
+def _ranked(*maps: Tensor) -> Tensor:
     """The values at `RANKS` from the top of each map: they do not move when a lesion does."""
-    top = maps.flatten(2).topk(RANKS[-1]).values
+    top = torch.cat([each.flatten(2).topk(RANKS[-1]).values for each in maps], 1)
     return torch.stack([top.select(-1, rank - 1) for rank in RANKS], -1)
 
 
 def _asymmetry(maps: Tensor) -> Tensor:
     left, right = maps.chunk(2, -1)
     return (left - right.flip(-1)).abs()
+
+
+def _count(head: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The head's histogram, its co-occurrence matrices, and a small map of it."""
+    pairs = glcm(head >> 3, levels=GREY_LEVELS)
+    return histogram(head, 256).float(), pairs.float(), grid_means(head.float(), MAP_SIZE)
 
 
 class FESAEFeatures(Extractor):
@@ -69,7 +79,6 @@ class FESAEFeatures(Extractor):
         grid: Cells per side of the wavelet approximation.
     """
 
-    bytes_per_pixel = 24
     colours: Tensor
     channel_levels: Tensor
     shares: Tensor
@@ -93,6 +102,7 @@ class FESAEFeatures(Extractor):
         self.view = View(size)
         self.head_size, self.median_size, self.skull_removal = head_size, median_size, skull_removal
         self.wavelet, self.grid = wavelet, grid
+        self.bytes_per_pixel = 10 + 64 * head_size**2 // size**2
 
         colours = colour_table(colour_map)
         self.register_buffer("colours", colours / 255)
@@ -125,35 +135,35 @@ class FESAEFeatures(Extractor):
             return torch.cat([block.flatten(1) for block in self._blocks(slices)], 1)
 
     def _blocks(self, slices: Tensor) -> Iterator[Tensor]:
-        slices = median_filter(slices, self.median_size)
-        if self.skull_removal:
-            slices = remove_skull(slices)
-        box = head_box(slices)
-        head = crop_to_box(slices, box, self.head_size)
+        head, box, frame = in_pieces(self._find_head, slices, _SLICE_PIECE)
+        counts, pairs, grey = in_pieces(_count, head, 2 * _HEAD_PIECE)
 
         # A colour is a function of grey, so one histogram and one GLCM serve all channels.
-        counts = histogram(head, 256).float()
         yield weighted_moments(self.colours, counts)
         yield (counts.unflatten(-1, (GREY_LEVELS, -1)).sum(-1) / self.head_size**2).sqrt()
         percentiles = self._tissue_percentiles(counts)
         yield percentiles
-        # The uncropped frame keeps position and size, which matter on registered scans.
-        step = max(slices.shape[-1] // (8 * FRAME_GRID), 1)
-        sample = slices.unfold(-2, 1, step).unfold(-2, 1, step).flatten(-3)
-        yield grid_means(apply_colour_map(sample, self.colours), FRAME_GRID)
+        yield frame
 
-        pairs = glcm(head >> 3, levels=GREY_LEVELS).float()
         yield glcm_properties(pairs)
-        yield glcm_properties(
-            torch.einsum(
-                "cia,noij,cjb->ncoab", self.channel_levels, pairs.squeeze(1), self.channel_levels
-            )
-        )
+        yield glcm_properties(self.channel_levels.mT[:, None] @ pairs @ self.channel_levels[:, None])
 
         yield box / slices.shape[-1]
         median = percentiles.select(-1, PERCENTILES.index(50)).view(-1, 1, 1, 1)
-        yield from self._shape(grid_means(head.float(), MAP_SIZE) / median)
-        yield from self._wavelets(apply_colour_map(head, self.colours))
+        yield from self._shape(grey / median)
+        yield from self._wavelets(head)
+
+    def _find_head(self, slices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The cropped head, its box, and the mean colours of the whole frame."""
+        slices = median_filter(slices, self.median_size)
+        if self.skull_removal:
+            slices = remove_skull(slices)
+        box = head_box(slices)
+        # The uncropped frame keeps position and size, which matter on registered scans.
+        step = max(slices.shape[-1] // (8 * FRAME_GRID), 1)
+        sample = slices.unfold(-2, 1, step).unfold(-2, 1, step).flatten(-3)
+        frame = grid_means(apply_colour_map(sample, self.colours), FRAME_GRID)
+        return crop_to_box(slices, box, self.head_size), box, frame
 
     def _tissue_percentiles(self, counts: Tensor) -> Tensor:
         first = BACKGROUND_LEVEL + 1
@@ -162,20 +172,20 @@ class FESAEFeatures(Extractor):
 
     def _shape(self, relative: Tensor) -> Iterator[Tensor]:
         yield shape_moments(relative > self.region_levels)
-        coarse = avg_pool2d(relative, 2)
-        scales = (relative, coarse)
-        yield from (_ranked(scale) for scale in scales)
-        yield from (_ranked(scale - avg_pool2d(scale, 3, 1, 1)) for scale in scales)
-        yield from (_ranked(_asymmetry(scale)) for scale in scales)
+        scales = (relative, avg_pool2d(relative, 2))
+        spots = (scale - avg_pool2d(scale, 3, 1, 1) for scale in scales)
+        yield _ranked(*scales, *spots, *map(_asymmetry, scales))
 
-    def _wavelets(self, colour: Tensor) -> Iterator[Tensor]:
+    def _wavelets(self, head: Tensor) -> Iterator[Tensor]:
+        cells, coarse, strength = in_pieces(self._pooled_bands, head, _HEAD_PIECE)
+        yield cells
+        yield _ranked(coarse, _asymmetry(coarse))
+        yield grid_means(strength, 2).sqrt()
+        yield strength.unflatten(1, (2, len(BANDS), len(CHANNELS))).sum(2).sqrt()
+
+    def _pooled_bands(self, head: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The approximation on two grids, and the mean strength of each detail band."""
+        colour = apply_colour_map(head, self.colours)
         approximation, details = dwt2(colour, wavelet=self.wavelet, levels=2)
-        yield grid_means(approximation, self.grid)
-        coarse = grid_means(approximation, 16)
-        yield _ranked(coarse)
-        yield _ranked(_asymmetry(coarse))
-        strength = torch.stack(
-            [grid_means(band.abs(), 4) for level in details for band in level], 1
-        )
-        yield grid_means(strength.flatten(1, 2), 2).sqrt()
-        yield strength.unflatten(1, (2, len(BANDS))).sum(2).sqrt()
+        strength = torch.cat([grid_means(torch.cat(level, 1).abs_(), 4) for level in details], 1)
+        return grid_means(approximation, self.grid), grid_means(approximation, 16), strength

@@ -63,8 +63,11 @@ def crop_to_box(images: Tensor, box: Tensor, size: int) -> Tensor:
     centres = 2 * torch.arange(size, device=images.device) + 1
     rows = top + centres * (bottom - top) // (2 * size)
     columns = left + centres * (right - left) // (2 * size)
-    strips = images.gather(2, rows.unsqueeze(-1).expand(-1, -1, -1, images.shape[-1]))
-    return strips.gather(3, columns.unsqueeze(-2).expand(-1, -1, size, -1))
+    # Whole rows are copied at once, which a gather would do pixel by pixel.
+    lines = images.flatten(0, 2)
+    firsts = torch.arange(0, lines.shape[0], images.shape[2], device=images.device)
+    strips = lines.index_select(0, (rows + firsts.view(-1, images.shape[1], 1)).flatten())
+    return strips.unflatten(0, rows.shape).gather(3, columns.unsqueeze(-2).expand(-1, -1, size, -1))
 
 
 @full_precision

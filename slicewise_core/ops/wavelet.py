@@ -28,7 +28,7 @@ def dwt2(images: Tensor, *, wavelet: str = "haar", levels: int = 2) -> tuple[Ten
     images = as_float(images)
     # Haar pads nothing where the sides divide evenly, and ptwt's symmetric mode is the slow one.
     unpadded = wavelet == "haar" and not any(side % 2**levels for side in images.shape[-2:])
-    mode: Final = "reflect" if unpadded else "symmetric"
+    mode: Final = "zero" if unpadded else "symmetric"
     # ptwt would fold the two leading axes in a way that fixes the batch size in an ONNX export.
     planes, leading = images.flatten(0, 1), images.shape[:2]
     approximation, *details = ptwt.wavedec2(planes, wavelet, mode=mode, level=levels)
