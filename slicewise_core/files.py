@@ -75,4 +75,5 @@ def write_table(target: Path, table: pd.DataFrame) -> None:
     if target.suffix.lower() != ".parquet":
         return write_csv(target, table)
     with atomic_path(target) as partial:
-        table.to_parquet(partial, index=False)
+        # Measured values seldom repeat, and looking for repeats takes most of the time.
+        table.to_parquet(partial, index=False, use_dictionary=len(table.columns) < _WIDE)

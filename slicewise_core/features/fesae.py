@@ -146,7 +146,9 @@ class FESAEFeatures(Extractor):
         yield frame
 
         yield glcm_properties(pairs)
-        yield glcm_properties(self.channel_levels.mT[:, None] @ pairs @ self.channel_levels[:, None])
+        yield glcm_properties(
+            self.channel_levels.mT[:, None] @ pairs @ self.channel_levels[:, None]
+        )
 
         yield box / slices.shape[-1]
         median = percentiles.select(-1, PERCENTILES.index(50)).view(-1, 1, 1, 1)

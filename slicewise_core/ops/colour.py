@@ -1,13 +1,25 @@
 """Grey to colour."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from slicewise_core.ops.checks import check_batch
 
+# The default map's red, green and blue, as positions and the values there. Importing matplotlib
+# for them would cost every command a tenth of a second.
+_JET = (
+    ((0.35, 0.66, 0.89, 1), (0, 1, 1, 0.5)),
+    ((0.125, 0.375, 0.64, 0.91), (0, 1, 1, 0)),
+    ((0, 0.11, 0.34, 0.65), (0.5, 1, 1, 0)),
+)
+
 
 def colour_table(name: str) -> Tensor:
     """The (3, 256) uint8 red, green and blue values of a matplotlib colour map."""
+    if name == "jet":
+        curves = np.array([np.interp(np.linspace(0, 1, 256), *knots) for knots in _JET])
+        return torch.from_numpy((curves * 255).astype(np.uint8))
     from matplotlib import colormaps
 
     if name not in colormaps:
