@@ -9,11 +9,13 @@ from torch.nn import functional
 
 from slicewise_core.ops.head import crop_to_box, head_box
 from slicewise_core.ops.moments import histogram
+from slicewise_core.ops.pieces import in_pieces
 from slicewise_core.ops.pooling import grid_means
 from slicewise_core.ops.wavelet import dwt2
 from slicewise_core.splitting.matching.nearest import nearest_outside
 from slicewise_core.splitting.matching.volumes import edge_directions
 
+_PIECE = 2**19  # Pixels that a CPU thread takes at once.
 _HEAD_SIDE = 64
 _TONE_STEP = 48
 _MOST_DIMENSIONS = 256
@@ -24,7 +26,8 @@ _SHRINKAGE = 0.2
 def describe(blocks: Iterable[np.ndarray], device: torch.device) -> Tensor:
     """Return standardised (N, D) measurements of blocks of (B, 1, 224, 224) uint8 slices."""
     with torch.autocast(device.type, enabled=False):
-        measured = [_measure(torch.tensor(block, device=device)) for block in blocks]
+        batches = (torch.tensor(block, device=device) for block in blocks)
+        measured = [in_pieces(_measure, batch, _PIECE) for batch in batches]
     kinds = []
     for parts in zip(*measured, strict=True):
         kind = torch.cat(parts).flatten(1)
@@ -77,7 +80,7 @@ def _measure(slices: Tensor) -> list[Tensor]:
         grid_means(edge_directions(head.sqrt(), 0.05), 8),
         grid_means((1 - (head - tones).abs() / _TONE_STEP).clamp(min=0), 8).sqrt(),
         histogram(cropped >> 2, 64).float().sqrt(),
-        torch.cat([grid_means((2 * band.abs()).log1p(), 4) for band in bands], dim=1),
+        torch.cat([grid_means(band.abs().mul_(2).add_(1).log_(), 4) for band in bands], dim=1),
         torch.cat([edges, edges[:, 1::2] - edges[:, ::2]], dim=1),
     ]
 

@@ -13,6 +13,7 @@ from slicewise_core.splitting.matching.alignment import even_contrast
 
 _PER_PICTURE = 64
 _DIMENSIONS = 32
+_SORTED_AXES = 14
 _NEAREST = 8
 _FEWEST_MATCHES = 4
 _PICTURES_PER_JOB = 32
@@ -99,8 +100,10 @@ def _match(vectors: np.ndarray, owners: np.ndarray) -> pd.DataFrame:
     cv2.setRNGSeed(0)
     index = cv2.flann.Index(vectors, {"algorithm": 1, "trees": 2})  # randomised k-d trees
     search = partial(index.knnSearch, knn=_NEAREST + 1, params={"checks": 32})
-    found = map_ahead(search, _in_blocks(vectors, _SAMPLE))
-    nearest, squares = map(np.concatenate, zip(*found, strict=True))
+    # Like queries walk the same branches, which are then still in the processor's cache.
+    order = np.lexsort((vectors > vectors.mean(axis=0)).T[-_SORTED_AXES:])
+    found = map_ahead(search, _in_blocks(vectors[order], _SAMPLE))
+    nearest, squares = (np.concatenate(each)[order.argsort()] for each in zip(*found, strict=True))
     weights = 1.05 - np.sqrt(squares / (squares[:, -1:] + 1e-12))
     own = np.arange(len(vectors), dtype=np.int32)[:, None]
     is_other = owners[nearest] != owners[own]
