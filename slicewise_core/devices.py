@@ -13,7 +13,7 @@ from slicewise_core.errors import SlicewiseError
 
 # On a CPU, batches whose intermediates stay in the processor's cache are the fastest.
 _CPU_BATCH_BYTES = 48 * 2**20
-_GPU_BATCH_BYTES = 4 * 2**30
+_GPU_BATCH_BYTES = 2 * 2**30
 
 _run_device: ContextVar[torch.device | None] = ContextVar("run_device", default=None)
 

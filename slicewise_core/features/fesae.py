@@ -20,7 +20,7 @@ from slicewise_core.ops.moments import (
     shape_moments,
     weighted_moments,
 )
-from slicewise_core.ops.pieces import in_pieces
+from slicewise_core.ops.per_device import in_pieces
 from slicewise_core.ops.pooling import grid_means
 from slicewise_core.ops.wavelet import dwt2
 

@@ -1,5 +1,6 @@
 """The sparse autoencoder that FESAE stacks."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -56,11 +57,16 @@ class SparseAutoencoder(nn.Module):
         activations = self.activate(inputs)
         error = nn.functional.mse_loss(self.decoder(self.energy(activations)), inputs)
         wanted, mean = penalties.proportion, activations.mean(0).clamp(1e-6, 1 - 1e-6)
-        divergence = wanted * torch.log(wanted / mean)
-        divergence = divergence + (1 - wanted) * torch.log((1 - wanted) / (1 - mean))
-        penalty = penalties.sparsity * divergence.sum()
+        # The divergence is the cross-entropy less a constant. On a GPU each term is a launch.
+        entropy = -wanted * math.log(wanted) - (1 - wanted) * math.log(1 - wanted)
+        crossed = nn.functional.binary_cross_entropy(
+            mean, torch.full_like(mean, wanted), reduction="sum"
+        )
+        terms = [(penalties.sparsity, crossed - entropy * len(mean))]
         for weights in (self.encoder.weight.flatten(), self.decoder.weight.flatten()):
-            penalty = penalty + penalties.l2 / 2 * weights.dot(weights)
+            terms.append((penalties.l2 / 2, weights.dot(weights)))
             if penalties.l1:
-                penalty = penalty + penalties.l1 * weights.abs().sum()
-        return error + penalty / inputs.shape[1]
+                terms.append((penalties.l1, weights.abs().sum()))
+        for factor, term in terms:
+            error = error.add(term, alpha=factor / inputs.shape[1])
+        return error

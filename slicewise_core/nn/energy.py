@@ -29,8 +29,12 @@ class TopKEnergy(nn.Module):
         losers = width - math.ceil(round(self.alpha * width, 9))
         if not losers:
             return activations
-        lost, places = activations.topk(losers, largest=False, sorted=False)
-        return (activations + lost.mean(-1, keepdim=True) / self.alpha).scatter(-1, places, 0.0)
+        places = activations.detach().topk(losers, largest=False, sorted=False).indices
+        # A mask, since the gradient of `topk` is a scatter that deterministic mode makes a sort.
+        wins = torch.ones_like(activations).scatter_(-1, places, 0.0)
+        kept = activations * wins
+        lost = (activations - kept).sum(-1, keepdim=True)
+        return kept.addcmul(wins, lost, value=1 / (losers * self.alpha))
 
     def get_extra_state(self) -> float:
         return self.alpha

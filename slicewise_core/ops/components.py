@@ -1,6 +1,7 @@
 """Connected components, found by joining horizontal runs.
 
-The number of runs depends on the data, so these functions wait for the device a few times.
+The number of runs depends on the data, so finding and joining them waits for the device three
+times, or more in a maze.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,39 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from slicewise_core.ops.moments import count_values
+from slicewise_core.ops.per_device import positions_to_visit, size_for
+
+# Rounds of joining that a GPU does before it is asked whether any edge is left.
+_ROUNDS_UNASKED = 6
+
+
+class Runs(NamedTuple):
+    """The runs of equal values in a batch's framed and flattened planes, zeros included.
+
+    Attributes:
+        start: Where each run starts.
+        length: Its number of pixels.
+        value: The value that they share.
+        root: The first run of its component.
+        is_first: Whether it is that run, and not of zeros.
+        plane_size: The number of pixels in a framed plane.
+    """
+
+    start: Tensor
+    length: Tensor
+    value: Tensor
+    root: Tensor
+    is_first: Tensor
+    plane_size: int
+
+    def areas(self) -> Tensor:
+        """For each run, the number of pixels whose root it is."""
+        return count_values(self.root, len(self.root), self.length)
+
+    def plane(self, runs: Tensor) -> Tensor:
+        return self.start.gather(0, runs) // self.plane_size
 
 
 class Components(NamedTuple):
@@ -39,8 +73,8 @@ def flat_offset(framed: Tensor, step: Sequence[int]) -> int:
     return sum(count * framed.shape[axis:].numel() for axis, count in enumerate(step, 2))
 
 
-def find_components(planes: Tensor, *, diagonal: bool = True) -> Components:
-    """Find the connected sets of equal, non-zero values in (N, H, W) or (N, D, H, W) arrays.
+def find_runs(planes: Tensor, *, diagonal: bool = True) -> Runs:
+    """Join the runs of (N, H, W) or (N, D, H, W) arrays into sets of equal, non-zero values.
 
     Args:
         planes: Booleans or integers.
@@ -59,8 +93,8 @@ def find_components(planes: Tensor, *, diagonal: bool = True) -> Components:
         return (line.gather(0, (starts + offset).clamp_(0, len(line) - 1)) == values) & filled
 
     def edges(touches: Tensor, offset: Tensor | int) -> Tensor:
-        runs = touches.nonzero()[:, 0]
-        return torch.stack([runs, run_at.gather(0, (starts + offset).gather(0, runs))])
+        runs = positions_to_visit(touches)  # One that touches nothing is joined to itself.
+        return torch.stack([runs, run_at.gather(0, (starts + offset * touches).gather(0, runs))])
 
     # Of two runs that touch, the one that starts later touches the other with its first pixel.
     to_parent, links = torch.zeros_like(starts), []
@@ -77,14 +111,20 @@ def find_components(planes: Tensor, *, diagonal: bool = True) -> Components:
         else:  # A run has one parent, so its further neighbours become edges.
             links.append(edges((step > 0) & (to_parent > 0), -step))
             to_parent = to_parent.where(to_parent > 0, step)
-    root = _merge(_roots(run_at.gather(0, starts - to_parent)), *torch.cat(links, 1))
-
+    # A parent lies in an earlier row.
+    trees = _roots(run_at.gather(0, starts - to_parent), framed.shape[1:-1].numel())
+    root = _merge(trees, *torch.cat(links, 1))
     is_first = (root == torch.arange(len(root), device=root.device)) & filled
-    first = is_first.nonzero()[:, 0]
-    number = (is_first.cumsum(0) * is_first).gather(0, root)
-    area = lengths.new_zeros(len(first) + 1).scatter_add_(0, number, lengths)[1:]
-    plane = starts.gather(0, first) // framed.shape[1:].numel()
-    return Components(plane, values.gather(0, first), area, number - 1, lengths)
+    return Runs(starts, lengths, values, root, is_first, framed.shape[1:].numel())
+
+
+def find_components(planes: Tensor, *, diagonal: bool = True) -> Components:
+    """Number the connected sets of equal, non-zero values. The arguments are `find_runs`'."""
+    runs = find_runs(planes, diagonal=diagonal)
+    first = runs.is_first.nonzero()[:, 0]
+    number = (runs.is_first.cumsum(0) * runs.is_first).gather(0, runs.root)
+    value, area = (each.gather(0, first) for each in (runs.value, runs.areas()))
+    return Components(runs.plane(first), value, area, number - 1, runs.length)
 
 
 def label_components(planes: Tensor, *, diagonal: bool = True) -> tuple[Tensor, Components]:
@@ -107,14 +147,13 @@ def _row_offsets(framed: Tensor, diagonal: bool) -> list[int]:
     return [flat_offset(framed, step) for step in steps]
 
 
-def _roots(parent: Tensor) -> Tensor:
-    """Follow a forest's pointers to their ends, doubling the stride at each step."""
-    while True:
-        parent = parent.gather(0, parent)
-        ancestor = parent.gather(0, parent)
-        if torch.equal(ancestor, parent):
-            return parent
-        parent = ancestor
+def _roots(parent: Tensor, depth: int) -> Tensor:
+    """Follow pointers, at most `depth` in a row, to their ends. Each step doubles the stride."""
+    for step in range(depth.bit_length()):
+        parent, before = parent.gather(0, parent), parent
+        if step % 2 and parent.is_cpu and torch.equal(parent, before):
+            break
+    return parent
 
 
 def _merge(root: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -125,12 +164,15 @@ def _merge(root: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return root
     left, right = left.gather(0, apart), right.gather(0, apart)
 
-    # Only the roots that an edge still touches go on to the next round.
+    # Only the roots that an edge still touches go on. There are at most two for each edge.
     touched = torch.zeros_like(root, dtype=torch.bool)
-    touched.index_fill_(0, left, True).index_fill_(0, right, True)
-    nodes, rank = touched.nonzero()[:, 0], touched.cumsum(0).sub_(1)
+    rank = touched.index_fill_(0, left, True).index_fill_(0, right, True).cumsum(0).sub_(1)
     left, right = rank.gather(0, left), rank.gather(0, right)
-    parent = torch.arange(len(nodes), device=root.device)
-    parent.scatter_reduce_(0, left.maximum(right), left.minimum(right), "amin")
-    united = nodes.gather(0, _merge(_roots(parent), left, right))
-    return root.scatter(0, nodes, united).gather(0, root)
+    parent = torch.arange(size_for(rank[-1:] + 1, 2 * len(apart)), device=root.device)
+    nodes = torch.searchsorted(rank, parent)
+    for _ in range(1 if root.is_cpu else _ROUNDS_UNASKED):
+        parent.scatter_reduce_(0, left.maximum(right), left.minimum(right), "amin")
+        parent = _roots(parent, len(parent))
+        left, right = parent.gather(0, left), parent.gather(0, right)
+    united = nodes.gather(0, _merge(parent, left, right)).gather(0, rank.clamp_(min=0))
+    return united.where(touched, torch.arange(len(root), device=root.device)).gather(0, root)

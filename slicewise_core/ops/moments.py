@@ -4,19 +4,25 @@ import torch
 from torch import Tensor
 
 from slicewise_core.ops.checks import as_float, check_batch
+from slicewise_core.ops.per_device import add_integers
 from slicewise_core.ops.precision import full_precision
 
 MOMENTS = ("mean", "variance", "skewness", "kurtosis")
 SHAPE_MOMENTS = ("area", "row", "column", "mu20", "mu11", "mu02", "mu30", "mu21", "mu12", "mu03")
 
 
+def count_values(index: Tensor, bins: int, weights: Tensor | None = None) -> Tensor:
+    """Count the integers 0..bins-1 along the last axis, each once or by its integer weight."""
+    # `bincount` would wait for the device, to learn the size of its result.
+    if weights is None:
+        weights = index.new_ones((), dtype=torch.int32).expand_as(index)
+    return add_integers(weights.new_zeros((*index.shape[:-1], bins)), index.long(), weights)
+
+
 def histogram(codes: Tensor, bins: int) -> Tensor:
     """Count the integers 0..bins-1 in each (B, C, H, W) image: (B, C, bins) int32."""
     check_batch(codes)
-    # `bincount` would wait for the device, to learn the size of its result.
-    index = codes.long().flatten(2)
-    counts = index.new_zeros((*codes.shape[:2], bins), dtype=torch.int32)
-    return counts.scatter_add_(2, index, counts.new_ones(()).expand_as(index))
+    return count_values(codes.long().flatten(2), bins)
 
 
 def weighted_moments(values: Tensor, weights: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from slicewise_core.ops.checks import check_batch
 from slicewise_core.ops.glcm import FOUR_ANGLES, Offset, pixel_pairs
 from slicewise_core.ops.moments import histogram
-from slicewise_core.ops.pieces import in_pieces
+from slicewise_core.ops.per_device import in_pieces
 from slicewise_core.ops.precision import full_precision
 
 _PIECE = 2**17  # Pixels that a CPU thread takes at once.

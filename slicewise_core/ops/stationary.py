@@ -29,6 +29,11 @@ def filter_reach(wavelet: str) -> int:
     return max(abs(shift) for taps in filter_taps(wavelet) for shift, _ in taps)
 
 
+def filter_gain(wavelet: str) -> float:
+    """By how much one filter can widen the range of the values along an axis, at most."""
+    return max(sum(abs(weight) for _, weight in taps) for taps in filter_taps(wavelet))
+
+
 def swt(x: Tensor, *, wavelet: str, dims: int = 2) -> list[Tensor]:
     """One level of the periodic transform along the last `dims` axes of floating-point `x`.
 

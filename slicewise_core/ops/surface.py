@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slicewise_core.ops.components import frame
+from slicewise_core.ops.moments import count_values
 from slicewise_core.ops.outline import extents, widest_span
-from slicewise_core.ops.texture_matrices import histogram
+from slicewise_core.ops.per_device import positions_to_visit
 
 _CORNERS = list(product((0, 1), repeat=3))
 # Cubes 1 to 127, where bit i says that corner i is set. A digit is one of the cube's 12 edges, and
@@ -49,10 +50,10 @@ def volume_and_area(masks: Tensor, spacing: Tensor) -> tuple[Tensor, Tensor]:
     for axis, weight in ((3, 2), (2, 4), (1, 16)):
         side = cubes.shape[axis] - 1
         cubes = cubes.narrow(axis, 0, side) + cubes.narrow(axis, 1, side) * weight
-    normals, cones = (table.to(masks.device) for table in _cube_tables())
+    normals, cones = (table.to(masks.device, non_blocking=True) for table in _cube_tables())
     volume = cones.new_zeros(len(masks))
     for axis in range(3):
-        layers = histogram(cubes.movedim(axis + 1, 1).flatten(2), 256).double()
+        layers = count_values(cubes.movedim(axis + 1, 1).flatten(2), 256).double()
         position = torch.arange(layers.shape[1], dtype=torch.float64, device=masks.device)
         volume += position @ layers @ normals[..., axis].sum(1) / 3
     counts, voxel = layers.sum(1), spacing.prod(1)
@@ -70,15 +71,15 @@ def diameters(masks: Tensor, spacing: Tensor) -> Tensor:
     for across, down, along in ((0, 1, 2), (1, 2, 0), (2, 0, 1)):
         order = 0, across + 1, down + 1, along + 1
         first, last = extents(vertices.permute(order))
-        steps = spacing[:, [down, along]].repeat_interleave(first.shape[1], 0)
+        steps = torch.stack([spacing[:, down], spacing[:, along]], 1)
+        steps = steps.repeat_interleave(first.shape[1], 0)
         in_planes = widest_span(first.flatten(0, 1), last.flatten(0, 1), steps)
         spans.append(in_planes.view(len(masks), -1).amax(1))
         # A vertex that lies between two others is no end of the longest line.
         at = torch.arange(vertices.shape[along + 1], dtype=first.dtype, device=masks.device)
         outermost.permute(order).logical_and_((at == first[..., None]) | (at == last[..., None]))
-    in_space = [
-        _longest(own.nonzero() * step) for own, step in zip(outermost, spacing, strict=True)
-    ]
+    points = outermost.nonzero()[:, 1:].split(outermost.count_nonzero((1, 2, 3)).tolist())
+    in_space = [_longest(own * step) for own, step in zip(points, spacing, strict=True)]
     return torch.stack([*spans, torch.stack(in_space)], 1)
 
 
@@ -111,7 +112,7 @@ def _longest(points: Tensor) -> Tensor:
         return points.new_zeros(())
     # Nor is a point too near the middle to beat the longest line from the farthest point.
     radii = (points - (points.amin(0) + points.amax(0)) / 2).norm(dim=1)
-    known = (points - points[radii.argmax()]).norm(dim=1).amax()
-    points = points[radii + radii.amax() >= 0.999 * known]
+    known = (points - points[radii.argmax(keepdim=True, dim=0)]).norm(dim=1).amax()
+    points = points[positions_to_visit(radii + radii.amax() >= 0.999 * known)]
     blocks = points.split(max(_DISTANCES_AT_ONCE // len(points), 1))
     return torch.stack([torch.cdist(block, points).amax() for block in blocks]).amax()

@@ -4,14 +4,16 @@ Each function takes int16 grey levels, 1 to `levels` in the region and 0 outside
 planes or (N, D, H, W) volumes. It returns float64 counts whose row i stands for level i + 1.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import product
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from slicewise_core.ops.components import find_components, flat_offset, frame
+from slicewise_core.ops.components import find_runs, flat_offset, frame
+from slicewise_core.ops.moments import count_values
+from slicewise_core.ops.per_device import positions_to_visit, size_for
 
 
 def directions(dims: int) -> list[tuple[int, ...]]:
@@ -19,34 +21,28 @@ def directions(dims: int) -> list[tuple[int, ...]]:
     return [step for step in product((-1, 0, 1), repeat=dims) if step > (0,) * dims]
 
 
-def histogram(index: Tensor, bins: int, weights: Tensor | None = None) -> Tensor:
-    """Count the values 0 to `bins` − 1 along the last dimension, without waiting for the device."""
-    if weights is None:
-        weights = torch.ones((), dtype=torch.int32, device=index.device).expand(index.shape)
-    return weights.new_zeros(*index.shape[:-1], bins).scatter_add_(-1, index.long(), weights)
-
-
 def cooccurrence_matrices(grey: Tensor, levels: int) -> Tensor:
     """Symmetric counts of neighbouring pairs in each direction: (N, directions, G, G)."""
     side = levels + 1
     framed, row = frame(grey), grey.to(_index_type(side**2)) * side
     steps = directions(grey.ndim - 1)
-    pairs = [histogram((row + _shifted(framed, step)).flatten(1), side**2) for step in steps]
+    pairs = [count_values((row + _shifted(framed, step)).flatten(1), side**2) for step in steps]
     counts = torch.stack(pairs, 1).unflatten(2, (side, side))[..., 1:, 1:]
     return (counts + counts.mT).double()
 
 
 def run_length_matrices(grey: Tensor, levels: int) -> Tensor:
-    """Counts of runs, column j for length j + 1: (N, directions, levels, longest run)."""
+    """Counts of runs, column j for length j + 1: (N, directions, levels, lengths)."""
     framed = frame(grey)
     line, ahead = framed.flatten(), []
     for step in directions(grey.ndim - 1):
         longest = min(side for side, moves in zip(grey.shape[1:], step, strict=True) if moves)
         ahead.append(_equal_ahead(line, flat_offset(framed, step), longest))
-    width = int(torch.stack([counts.amax().int() for counts in ahead]).amax()) + 2
+    farthest = torch.stack([counts.amax().int() for counts in ahead])
+    width = size_for(farthest, max(grey.shape[1:]) - 1) + 2
     row = line.to(_index_type((levels + 1) * width)) * width
     cells = [(row + counts.to(row.dtype)).view(len(grey), -1) for counts in ahead]
-    pixels = torch.stack([histogram(index, (levels + 1) * width) for index in cells], 1)
+    pixels = torch.stack([count_values(index, (levels + 1) * width) for index in cells], 1)
     # Each run longer than j has exactly one pixel with j more ahead of it.
     return -pixels.unflatten(2, (-1, width))[:, :, 1:].diff().double()
 
@@ -58,14 +54,20 @@ def size_zone_matrix(grey: Tensor, levels: int) -> tuple[Tensor, Tensor]:
         The (N, levels, columns) counts and the (N, columns) sizes. Spare columns have size 1.
     """
     count, span = len(grey), grey[0].numel() + 1
-    zones = find_components(grey)
-    kinds, kind_of_zone = torch.unique(zones.plane * span + zones.area, return_inverse=True)
-    plane = kinds // span
-    column = torch.arange(len(kinds), device=grey.device) - torch.searchsorted(plane, plane)
-    width = int(F.pad(column, (1, 0)).max()) + 1
-    sizes = kinds.new_ones(count * width).scatter_(0, plane * width + column, kinds % span)
-    cells = (zones.plane * levels + zones.value - 1) * width + column.gather(0, kind_of_zone)
-    counts = histogram(cells, count * levels * width)
+    runs = find_runs(grey)
+    firsts = positions_to_visit(runs.is_first)
+    area = (runs.areas() * runs.is_first).gather(0, firsts)  # 0 where the run starts no zone.
+    keys, order = (runs.plane(firsts) * span + area).sort()
+    level = runs.value.gather(0, firsts.gather(0, order)).clamp(min=1)
+    plane, area = keys // span, keys % span
+    is_new = ((keys.diff(prepend=keys[:1] - 1) > 0) & (area > 0)).long()
+    kinds = count_values(plane, count, is_new)
+    column = (is_new.cumsum(0) - 1 - (kinds.cumsum(0) - kinds).gather(0, plane)).clamp_(min=0)
+    # Zones of k different sizes cover at least k (k + 1) / 2 pixels.
+    width = max(size_for(kinds, math.isqrt(2 * span)), 1)
+    sizes = count_values(plane * width + column, count * width, area * is_new).clamp_(min=1)
+    cells = (plane * levels + level - 1) * width + column
+    counts = count_values(cells, count * levels * width, area.sign())
     return counts.view(count, levels, width).double(), sizes.view(count, width).double()
 
 
@@ -76,15 +78,19 @@ def dependence_matrix(grey: Tensor, levels: int) -> Tensor:
     framed, cells = frame(grey), grey * width + (width - 1)
     for step in filter(any, product((-1, 0, 1), repeat=dims)):
         cells -= (_shifted(framed, step) ^ grey).sign_()
-    counts = histogram(cells.flatten(1), (levels + 1) * width)
+    counts = count_values(cells.flatten(1), (levels + 1) * width)
     return counts.view(len(grey), -1, width)[:, 1:].double()
 
 
 def tone_differences(grey: Tensor, levels: int) -> Tensor:
     """Per level, the summed distance of its pixels from their neighbours' mean: (N, levels)."""
     total, neighbours = _sum_of_neighbours(grey), _sum_of_neighbours(grey.sign())
-    distance = (grey * neighbours - total).abs_().double().div_(neighbours.clamp_(min=1))
-    return histogram(grey.flatten(1), levels + 1, distance.flatten(1))[:, 1:]
+    # Each number of neighbours has a column, so that whole numbers are summed and then divided.
+    width = 3 ** (grey.ndim - 1)
+    cells, distance = grey * width + neighbours, (grey * neighbours - total).abs_().long()
+    sums = count_values(cells.flatten(1), (levels + 1) * width, distance.flatten(1))
+    divisor = torch.arange(width, device=grey.device).clamp(min=1)
+    return (sums.view(len(grey), -1, width)[:, 1:].double() / divisor).sum(2)
 
 
 def _index_type(count: int) -> torch.dtype:

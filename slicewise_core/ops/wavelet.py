@@ -3,6 +3,8 @@
 from typing import Final
 
 import ptwt
+import pywt
+import torch
 from torch import Tensor
 
 from slicewise_core.ops.checks import as_float, check_batch
@@ -31,6 +33,9 @@ def dwt2(images: Tensor, *, wavelet: str = "haar", levels: int = 2) -> tuple[Ten
     mode: Final = "zero" if unpadded else "symmetric"
     # ptwt would fold the two leading axes in a way that fixes the batch size in an ONNX export.
     planes, leading = images.flatten(0, 1), images.shape[:2]
-    approximation, *details = ptwt.wavedec2(planes, wavelet, mode=mode, level=levels)
+    # Given a name, ptwt would wait for the device to copy each of the four filters.
+    filters = torch.tensor(pywt.Wavelet(wavelet).filter_bank, dtype=images.dtype)
+    bank = ptwt.WaveletTensorTuple(*filters.to(images.device, non_blocking=True))
+    approximation, *details = ptwt.wavedec2(planes, bank, mode=mode, level=levels)  # type: ignore[arg-type]
     bands = [[band.unflatten(0, leading) for band in level] for level in details]
     return approximation.unflatten(0, leading), [(a, b, c) for a, b, c in bands]

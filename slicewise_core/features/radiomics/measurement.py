@@ -15,7 +15,8 @@ from slicewise_core.features.radiomics.region import intensity_features
 from slicewise_core.features.radiomics.shape import shape_features
 from slicewise_core.features.radiomics.texture import texture_features
 from slicewise_core.ops.outline import extents
-from slicewise_core.ops.stationary import filter_reach
+from slicewise_core.ops.per_device import size_for
+from slicewise_core.ops.stationary import filter_gain, filter_reach
 
 MAX_GREY_LEVELS = 1024
 MAX_WAVELET_LEVELS = 8
@@ -23,6 +24,8 @@ MAX_WAVELET_LEVELS = 8
 # Elements worked on at once: few enough for a CPU's cache, and enough to keep a GPU busy.
 _CPU_BUCKET = 2**20
 _GPU_BUCKET = 2**24
+# Spare grey levels up to this many cost a GPU less than being asked how many there are.
+_FEW_LEVELS = 64
 
 
 @dataclass
@@ -68,16 +71,27 @@ class Measurement:
             masks: Booleans of that shape.
             spacing: The float64 (B, dims) distance between elements along each axis.
         """
+        if not len(values):
+            return values.new_empty(0, len(self.names), dtype=torch.float32)
         corners, sides = bounding_boxes(masks)
-        features = values.new_empty(len(values), len(self.names), dtype=torch.float32)
-        sizes = (sides + 2 * self.margin).tolist()
+        order = sides.amax(1).argsort(stable=True)
+        sizes = (sides[order] + 2 * self.margin).tolist()
+        measured, most = [], self._most_levels(values.dtype)
         for members, window in _buckets(sizes, _bucket_size(values) // len(self.images)):
-            rows = torch.tensor(members, device=values.device)
+            rows = order[members]
             steps = spacing[rows]
             images, regions = self._crop(values[rows], masks[rows], steps, corners[rows], window)
-            parts = shape_features(regions, steps), self._measure(images, regions, steps.prod(1))
-            features[rows] = torch.cat(parts, 1).float()
-        return features
+            texture = self._measure(images, regions, steps.prod(1), most)
+            measured.append(torch.cat([shape_features(regions, steps), texture], 1).float())
+        return torch.cat(measured)[order.argsort()]
+
+    def _most_levels(self, dtype: torch.dtype) -> int | None:
+        """A bound on the grey levels of any region, if it is known and low."""
+        if dtype != torch.uint8 or self.filters:
+            return None
+        span = 255 * filter_gain(self.wavelet) ** (self.dims * self.levels)
+        most = math.ceil(span / self.bin_width) + 2  # Neither end need lie on a bin's edge.
+        return most if most <= _FEW_LEVELS else None
 
     def _crop(
         self, values: Tensor, masks: Tensor, spacing: Tensor, corners: Tensor, size: list[int]
@@ -106,19 +120,23 @@ class Measurement:
         images += [window(apply_filter(values.double(), name, spacing)) for name in self.filters]
         return torch.stack([trim(image) for image in images], 1), trim(window(masks) & inside)
 
-    def _measure(self, images: Tensor, regions: Tensor, voxel: Tensor) -> Tensor:
+    def _measure(self, images: Tensor, regions: Tensor, voxel: Tensor, most: int | None) -> Tensor:
         """The 93 features of each image, in one batch unless they are huge: (B, images × 93)."""
         planes = images.flatten(0, 1)
         masks, voxel = (each.repeat_interleave(len(self.images), 0) for each in (regions, voxel))
         step = max(1, _bucket_size(planes) // planes[0].numel())
-        parts = map(self._measure_planes, planes.split(step), masks.split(step), voxel.split(step))
-        return torch.cat([*parts]).view(len(images), -1)
+        parts = zip(planes.split(step), masks.split(step), voxel.split(step), strict=True)
+        return torch.cat([self._measure_planes(*part, most) for part in parts]).view(
+            len(images), -1
+        )
 
-    def _measure_planes(self, planes: Tensor, masks: Tensor, voxel: Tensor) -> Tensor:
+    def _measure_planes(
+        self, planes: Tensor, masks: Tensor, voxel: Tensor, most: int | None
+    ) -> Tensor:
         intensity = intensity_features(planes.flatten(1), masks.flatten(1), voxel)
         lowest = (intensity["Minimum"] / self.bin_width).floor() - 1
         spans = (intensity["Maximum"] / self.bin_width).floor() - lowest
-        widest = spans.max().item()
+        widest = size_for(spans, most) if most else spans.max().item()
         if not widest <= MAX_GREY_LEVELS:
             raise SlicewiseError(
                 f"A region spans {widest:,.0f} grey levels at bin_width {self.bin_width:g}, and "
@@ -130,7 +148,7 @@ class Measurement:
         # With many levels the matrices outgrow the pixels, so fewer planes go at once.
         step = max(1, _bucket_size(grey) // int(widest * max(widest, *grey.shape[1:])))
         parts = [
-            texture_features(part, int(span.max()))
+            texture_features(part, size_for(span, int(widest)))
             for part, span in zip(grey.split(step), spans.split(step), strict=True)
         ]
         columns = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
@@ -150,16 +168,13 @@ def _bucket_size(like: Tensor) -> int:
     return _CPU_BUCKET if like.is_cpu else _GPU_BUCKET
 
 
-def _buckets(sizes: list[list[int]], budget: int) -> Iterator[tuple[list[int], list[int]]]:
-    """Group boxes of like size; yield each group's positions and the window that holds them."""
-    members: list[int] = []
-    window: list[int] = []
-    for index in sorted(range(len(sizes)), key=lambda index: max(sizes[index])):
-        grown = [*map(max, window or sizes[index], sizes[index])]
-        if members and (len(members) + 1) * math.prod(grown) > budget:
-            yield members, window
-            members, grown = [], sizes[index]
-        members.append(index)
+def _buckets(sizes: list[list[int]], budget: int) -> Iterator[tuple[slice, list[int]]]:
+    """Cut boxes that are sorted by size into groups; yield each, and the window that holds it."""
+    start, window = 0, sizes[0]
+    for index, size in enumerate(sizes):
+        grown = [*map(max, window, size)]
+        if index > start and (index + 1 - start) * math.prod(grown) > budget:
+            yield slice(start, index), window
+            start, grown = index, size
         window = grown
-    if members:
-        yield members, window
+    yield slice(start, None), window

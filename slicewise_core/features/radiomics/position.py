@@ -21,7 +21,9 @@ def position_features(slices: Tensor, masks: Tensor) -> Tensor:
     start, sides = box[:, ::2], box[:, 1::2] - box[:, ::2]
     area = masks.sum((1, 2)).double()
     profiles = masks.sum(2).double(), masks.sum(1).double()
-    sums = [each @ (torch.arange(each.shape[1]).to(each) + 0.5) for each in profiles]
+    sums = [
+        each @ (torch.arange(each.shape[1], device=each.device).double() + 0.5) for each in profiles
+    ]
     centroid = ratio(torch.stack(sums, 1), area[:, None])
     down, across = ((2 * (centroid - start) / sides - 1) * area.sign()[:, None]).unbind(1)
     features = down, across, across.abs(), torch.hypot(down, across), area / sides.prod(1)

@@ -67,4 +67,13 @@ def _axis_lengths(masks: Tensor, spacing: Tensor) -> Tensor:
     count = weights.sum(1, keepdim=True).clamp(min=1)
     centred = (points.T - (weights @ points / count)[..., None]).mul_(weights[:, None])
     covariance = centred @ centred.mT / count[..., None] * spacing[:, None] * spacing[..., None]
-    return 4 * torch.linalg.eigvalsh(covariance).clamp(min=0).sqrt()
+    return 4 * _eigenvalues(covariance).clamp(min=0).sqrt()
+
+
+def _eigenvalues(symmetric: Tensor) -> Tensor:
+    if symmetric.shape[-1] > 2:
+        return torch.linalg.eigvalsh(symmetric)
+    # The solver would wait for the device.
+    first, shared, _, second = symmetric.flatten(1).unbind(1)
+    middle, radius = (first + second) / 2, torch.hypot((first - second) / 2, shared)
+    return torch.stack([middle - radius, middle + radius], 1)

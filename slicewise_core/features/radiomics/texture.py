@@ -7,11 +7,14 @@ from torch import Tensor
 
 from slicewise_core.features.radiomics.region import ratio
 from slicewise_core.ops import texture_matrices as matrices
+from slicewise_core.ops.moments import count_values
 
 # PyRadiomics' stand-in for the infinite coarseness of a flat region.
 _FLAT_COARSENESS = 1e6
 # Bounds the workspace of the batched eigenvalue solver.
 _PLANES_PER_SOLVE = 512
+# On a GPU, matrices up to this side are raised to the power 16 this many times instead.
+_LARGEST_POWERED, _POWERS = 64, 5
 
 
 class _Words(NamedTuple):
@@ -116,11 +119,14 @@ def _cooccurrence_features(counts: Tensor, pixels: Tensor) -> dict[str, Tensor]:
     levels = counts.shape[-1]
     pairs = counts.sum((2, 3))
     p = counts / pairs.clamp(min=1)[..., None, None]
-    joint, marginal = p.flatten(2), p.sum(3)
+    joint, marginal, whole = p.flatten(2), p.sum(3), counts.flatten(2).long()
     index = torch.arange(levels, device=p.device)
 
     def collect(cells: Tensor, bins: int) -> Tensor:
-        return matrices.histogram(cells.flatten().expand_as(joint), bins, joint)
+        return (
+            count_values(cells.flatten().expand_as(joint), bins, whole)
+            / pairs.clamp(min=1)[..., None]
+        )
 
     by_sum = collect(index[:, None] + index, 2 * levels - 1)
     by_gap = collect((index[:, None] - index).abs(), levels)
@@ -172,8 +178,23 @@ def _maximal_correlation(p: Tensor, marginal: Tensor) -> Tensor:
     """
     root = marginal.sqrt()
     outer = root[..., None] * root[..., None, :]
-    parts = (ratio(p, outer) - outer).split(_PLANES_PER_SOLVE)
-    return torch.cat([torch.linalg.eigvalsh(part) for part in parts]).abs().amax(-1)
+    return _spectral_radius(ratio(p, outer) - outer)
+
+
+def _spectral_radius(symmetric: Tensor) -> Tensor:
+    """The greatest magnitude among each matrix's eigenvalues."""
+    if symmetric.is_cpu or symmetric.shape[-1] > _LARGEST_POWERED:
+        parts = symmetric.split(_PLANES_PER_SOLVE)
+        return torch.cat([torch.linalg.eigvalsh(part) for part in parts]).abs().amax(-1)
+
+    # The solver would wait for the device. A high power keeps only the wanted eigenvectors.
+    def unit(matrices: Tensor) -> Tensor:
+        return ratio(matrices, torch.linalg.matrix_norm(matrices, keepdim=True))
+
+    power = unit(symmetric)
+    for _ in range(_POWERS):
+        power = unit(torch.linalg.matrix_power(power, 16))
+    return torch.linalg.matrix_norm(symmetric @ power)
 
 
 def _tone_features(differences: Tensor, share: Tensor, pixels: Tensor) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from slicewise_core.ops.head import crop_to_box, head_box
 from slicewise_core.ops.moments import histogram
-from slicewise_core.ops.pieces import in_pieces
+from slicewise_core.ops.per_device import in_pieces
 from slicewise_core.ops.pooling import grid_means
 from slicewise_core.ops.wavelet import dwt2
 from slicewise_core.splitting.matching.nearest import nearest_outside
