@@ -5,4 +5,4 @@ model:
     extractor:
       class_path: slicewise_core.features.backbone.Backbone
       init_args: {name: resnet18.a1_in1k, size: 224, trainable: true, crop: true, mirror: true}
-    tuning: {epochs: 10, learning_rate: 1.0e-3}
+    tuning: {epochs: 10}

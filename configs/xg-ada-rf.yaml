@@ -5,7 +5,7 @@ model:
     extractor:
       class_path: slicewise_core.features.backbone.Backbone
       init_args: {name: convnext_atto.d2_in1k, size: 128, trainable: true, crop: true, mirror: true}
-    tuning: {epochs: 6, learning_rate: 5.0e-4}
+    tuning: {epochs: 6}
     steps:
       - class_path: slicewise_core.estimators.reduction.ValidatedPCA
         init_args: {sizes: [16, 32, 64]}

@@ -100,11 +100,15 @@ class SlicePart(Part):
     def learn_usual(self, extractor: PerSequence) -> None:
         self.store.learn_usual(extractor, self.rows, self.device)
 
-    def pixels(self, view: View, preprocess: Callable[[Tensor], Tensor]) -> Tensor | DiskRows:
-        """Return every slice after `preprocess`, which runs once, on the device."""
+    def pixels(self, view: View, preprocess: Callable[..., Tensor]) -> Tensor | DiskRows:
+        """Return every slice after `preprocess`, which runs once, on the device.
+
+        In a view with masks, slices that have one are passed with it.
+        """
         pixels: Any = None
         for batch in self.store.slices.subset(self.rows).batches(view):
-            done = preprocess(torch.from_numpy(batch.pixels).to(self.device)).cpu()
+            arrays = [each for each in (batch.pixels, batch.masks) if each is not None]
+            done = preprocess(*(torch.from_numpy(each).to(self.device) for each in arrays)).cpu()
             if pixels is None:
                 shape = len(self.rows), *done.shape[1:]
                 is_small = math.prod(shape) < _MOST_BYTES

@@ -21,6 +21,7 @@ from slicewise_core.checkpoints import (
 )
 from slicewise_core.data.options import ReadOptions
 from slicewise_core.errors import SlicewiseError
+from slicewise_core.features.pretrained.hub import without_hub
 from slicewise_core.specs import (
     Configurable,
     arguments_of,
@@ -188,7 +189,8 @@ class Checkpointed(Configurable, LightningModule):
         saved = cls if path == public_path(cls) else resolve(path)
         if not (issubclass(saved, cls) or issubclass(cls, saved)):
             raise SlicewiseError(f"The checkpoint holds a {saved.__name__}, not a {cls.__name__}.")
-        arguments = build(arguments_of(content["model"]) | (settings or {}), resolve)
+        with without_hub():
+            arguments = build(arguments_of(content["model"]) | (settings or {}), resolve)
         recipe = construct(saved if issubclass(saved, cls) else cls, arguments)
         for module in recipe.modules():
             if isinstance(module, Checkpointed):

@@ -31,7 +31,7 @@ class FineTune(Recipe):
     @property
     def learning_rate(self) -> float:
         """The peak learning rate."""
-        return self.tuning.learning_rate
+        return self.lr
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:

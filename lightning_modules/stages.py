@@ -27,6 +27,7 @@ class Stage:
         learns_labels: If so, the epoch that validates best is kept.
         from_pixels: Whether it trains a network. The user's optimiser then serves it alone.
         patience: End after this many epochs with no better validation score.
+        averaged_epochs: Keep the mean of the weights after this many last epochs instead.
         batch_size: Rows per step, over all devices together; `None` makes one batch.
         make_optimizer: The user's choice, in place of `optimizer`.
         make_scheduler: The user's choice, in place of the cosine.
@@ -37,6 +38,7 @@ class Stage:
     learns_labels = True
     from_pixels = False
     patience: int | None = None
+    averaged_epochs = 0
     batch_size: int | None = 128
     warm_up = 0.0
     make_optimizer: Callable[..., torch.optim.Optimizer] | None = None

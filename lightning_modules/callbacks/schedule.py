@@ -175,11 +175,26 @@ class StageSchedule(Callback):
             recipe.log(f"{stage.name}/train_loss", loss, sync_dist=True)
             self._record("train_loss", loss)
         stage.end_epoch(self.epoch, self.data)
+        self._average_weights()
         waited = trainer.current_epoch - progress.best_epoch if progress.best_weights else 0
         if self.epoch + 1 >= stage.epochs:
             self._end()
         elif waited >= (stage.patience or math.inf):
             self.stop_early()
+
+    def _average_weights(self) -> None:
+        """In the stage's `averaged_epochs`, keep their running mean as the best weights."""
+        progress, first = self.progress, max(self.stage.epochs - self.stage.averaged_epochs, 0)
+        if (earlier := self.epoch - first) < 0:
+            return
+        weights = self.stage.snapshot()
+        if earlier and progress.best_weights:
+            for layer, mean in zip(weights, progress.best_weights, strict=True):
+                for key, item in layer.items():
+                    if isinstance(item, torch.Tensor) and item.is_floating_point():
+                        item.lerp_(mean[key].to(item.device), earlier / (earlier + 1))
+        progress.best_weights, progress.best_epoch = weights, self.trainer.current_epoch
+        progress.best_score = -math.inf  # No single epoch replaces it.
 
     def _record(self, metric: str, value: torch.Tensor | None) -> None:
         if value is None:

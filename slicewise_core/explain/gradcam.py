@@ -23,6 +23,8 @@ def find_layer(network: Network, device: torch.device) -> nn.Module | None:
 
     In a transformer that reads its class token, this lies before the last attention.
     """
+    if network.looks_twice:  # No one map then holds all the evidence.
+        return None
     calls: list[tuple[nn.Module, Any]] = []
     seeded = torch.Generator().manual_seed(0)
     image = torch.rand(1, network.channels_in, network.size, network.size, generator=seeded).to(

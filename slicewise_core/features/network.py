@@ -1,7 +1,8 @@
 """Extractors that are neural networks, and so can be trained."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
@@ -13,6 +14,7 @@ from slicewise_core.devices import has_bfloat16
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.nn.small_cnn import small_cnn
+from slicewise_core.nn.warping import warp
 from slicewise_core.ops.head import crop_to_box, head_box
 
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -27,16 +29,49 @@ class Network(Extractor):
     Attributes:
         channels_in: How many sequences it takes.
         training_bytes: About the memory that training takes for each slice of a batch.
+        learns_masks: Whether `embed_in_training` has a use for masks.
+        looks_twice: Whether a slice passes through its layers more than once.
     """
 
-    def __init__(self, size: int, crop: bool, mirror: bool, precision: Precision) -> None:
+    learns_masks = looks_twice = False
+
+    def __init__(
+        self,
+        size: int,
+        crop: bool,
+        mirror: bool,
+        precision: Precision,
+        rotations: Sequence[float] = (),
+    ) -> None:
         super().__init__()
         self.size, self.crop, self.mirror, self.precision = size, crop, mirror, precision
+        self.rotations = [math.radians(each) for each in rotations]
         self.view, self.channels_in = View(max(size, STANDARD_SIZE)), 1
 
     def embed(self, images: Tensor) -> Tensor:
         """Map (B, channels_in, size, size) floats between 0 and 1 to (B, F)."""
         raise NotImplementedError
+
+    def embed_in_training(self, images: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+        """Return (B, V, F) embeddings, each of which must tell the class, and a (B,) further loss.
+
+        Args:
+            images: As for `embed`.
+            masks: (B, 1, size, size) shares of each pixel that are lesion; all -1 where unknown.
+        """
+        return self.embed(images).unsqueeze(1), images.new_zeros(len(images))
+
+    def pretrained_layers(self) -> nn.Module:
+        """Return the part that freezing and layer-wise decay apply to."""
+        return self
+
+    @contextmanager
+    def explaining_size(self) -> Iterator[None]:
+        """Turn the failure of a trial run into a message about the input's size."""
+        try:
+            yield
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(f"The network does not take this size: {error}") from error
 
     def name_features(self) -> None:
         """Run one image through, to learn the embedding's width and the memory that it takes."""
@@ -50,10 +85,8 @@ class Network(Extractor):
             for layer in self.modules():
                 if not any(layer.children()):
                     hooks.enter_context(layer.register_forward_hook(note_size))
-            try:
+            with self.explaining_size():
                 width = self.embed(torch.zeros(1, self.channels_in, self.size, self.size)).shape[1]
-            except (RuntimeError, AssertionError) as error:
-                raise ValueError(f"The network does not take size {self.size}: {error}") from error
         self.feature_names = [f"embedding_{index}" for index in range(width)]
         # Inference holds a few layers' outputs at once, and training all of them.
         pixels = max(self.size, STANDARD_SIZE) ** 2
@@ -76,11 +109,18 @@ class Network(Extractor):
         first.weight.data = kernels.contiguous(memory_format=torch.channels_last)
         first.in_channels = self.channels_in = count
 
-    def preprocess(self, slices: Tensor) -> Tensor:
-        """Crop and resize uint8 slices to the network's input, still as uint8."""
-        if self.crop:
-            box = self.box(slices).expand(-1, slices.shape[1], -1)
-            slices = crop_to_box(slices, box, slices.shape[-1])
+    def preprocess(self, slices: Tensor, masks: Tensor | None = None) -> Tensor:
+        """Crop and resize uint8 slices to the network's input, still as uint8.
+
+        Args:
+            slices: (B, C, H, W).
+            masks: (B, 1, H, W) uint8 that becomes a last channel, cropped and resized alike.
+        """
+        box = self.box(slices) if self.crop else None
+        if masks is not None:
+            slices = torch.cat([slices, masks], 1)
+        if box is not None:
+            slices = crop_to_box(slices, box.expand(-1, slices.shape[1], -1), slices.shape[-1])
         if slices.shape[-2:] == (self.size, self.size):
             return slices
         resized = interpolate(slices.float(), self.size, mode="bilinear", antialias=True)
@@ -100,13 +140,20 @@ class Network(Extractor):
 
     def infer(self, inputs: Tensor) -> Tensor:
         """Map preprocessed uint8 slices to float32 embeddings, as in prediction."""
-        images = inputs / 255
         halved = self.dtype_on(inputs.device) == torch.bfloat16
-        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=halved):
-            embeddings = self.embed(images).float()
-            if self.mirror:
-                embeddings = (embeddings + self.embed(images.flip(-1))) / 2
-        return embeddings
+        embeddings = []
+        for images in self._variants(inputs / 255):
+            with torch.autocast(inputs.device.type, torch.bfloat16, enabled=halved):
+                embeddings.append(self.embed(images).float())
+        return torch.stack(embeddings).mean(0)
+
+    def _variants(self, images: Tensor) -> Iterator[Tensor]:
+        """The images, and their turned and mirrored copies."""
+        for side in (images, images.flip(-1)) if self.mirror else (images,):
+            yield side
+            for angle in self.rotations:
+                move = side.new_tensor([angle, 1, 1, 0, 0])
+                yield warp(side, move.expand(side.shape[0], -1), (self.size, self.size))
 
 
 class SmallCNN(Network):

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grid_sample, interpolate
+from torch.nn.functional import interpolate
 
+from slicewise_core.nn.warping import warp
 from slicewise_core.ops.checks import check_batch
 
 _BLUR_RADIUS = 3
@@ -63,31 +64,19 @@ class Augmentation:
         shape = (size, size) if size else (images.shape[2], images.shape[3])
         if not (self.flip or self.strength) and shape == images.shape[2:]:
             return images, masks
-        grid = self._grid(images, *shape)
+        moves = self._draw_moves(images)
         if masks is not None:
             mode = "bilinear" if masks.is_floating_point() else "nearest"
-            masks = grid_sample(masks.float(), grid, mode, align_corners=False).to(masks.dtype)
-        return grid_sample(images, grid, align_corners=False), masks
+            masks = warp(masks.float(), moves, shape, mode).to(masks.dtype)
+        return warp(images, moves, shape), masks
 
-    def _grid(self, images: Tensor, height: int, width: int) -> Tensor:
-        """Where each new pixel comes from, as `grid_sample` takes it.
-
-        kornia's augmentations draw on the host, and choose the slices to change by a sync.
-        """
-        turn, zoom, right, down, coin, moved = images.new_empty(6, len(images), 1, 1).uniform_(
-            -1, 1
-        )
+    def _draw_moves(self, images: Tensor) -> Tensor:
+        # kornia's augmentations draw on the host, and choose the slices to change by a sync.
+        turn, zoom, right, down, coin, moved = images.new_empty(6, len(images)).uniform_(-1, 1)
         amount = self.strength * (moved > 0)  # Half stay in place, as all do in prediction.
-        angle, scale = math.radians(8) * amount * turn, 1.06 ** (amount * zoom)
-        cosine, sine = scale * angle.cos(), scale * angle.sin()
-        x = (2 * torch.arange(width, device=images.device) + 1) / width - 1
-        y = (2 * torch.arange(height, device=images.device)[:, None] + 1) / height - 1
-        if self.flip:
-            x = x * (1 - 2 * (coin < 0))
-        aspect = images.shape[2] / images.shape[3]
-        columns = (cosine * x + 0.08 * amount * right) - sine * aspect * y
-        rows = (sine / aspect * x + 0.08 * amount * down) + cosine * y
-        return torch.stack([columns, rows], -1)
+        angle, height = math.radians(8) * amount * turn, 1.06 ** (amount * zoom)
+        width = height.where(coin >= 0, -height) if self.flip else height
+        return torch.stack([angle, width, height, 0.08 * amount * right, 0.08 * amount * down], 1)
 
 
 def _sometimes(stacks: Tensor, most: float, chance: float) -> Tensor:

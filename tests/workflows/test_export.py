@@ -104,7 +104,10 @@ def test_the_manuals_examples_give_what_predict_gives(fesae, phantoms, tmp_path,
 
 def test_a_stack_of_networks_takes_one_input_per_size(phantoms, tmp_path):
     torch.manual_seed(0)
-    cnn = Backbone("test_resnet", "random", 64, crop=True, mirror=True, precision="float32")
+    options = {"trainable": True, "lesion_map": True, "close_up": 48}
+    cnn = Backbone(
+        "test_resnet", "random", 64, crop=True, mirror=True, precision="float32", **options
+    )
     vit = Backbone("test_vit", "random", 240, precision="float32")
     stack = Stack({"cnn": FineTune(cnn), "vit": FineTune(vit)})
     checkpoint = save_untrained(stack, tmp_path / "model.ckpt")

@@ -43,7 +43,7 @@ def test_with_no_network_the_error_says_how_to_supply_weights(monkeypatch, tmp_p
         Backbone("test_resnet", size=32).load_initial_weights()
 
 
-@pytest.mark.parametrize("name", ["resnet19", "resnet18.no_such_tag", "hf-hub:timm/resnet18"])
+@pytest.mark.parametrize("name", ["resnet19", "resnet18.no_such_tag"])
 def test_an_unknown_model_is_refused(name):
     with pytest.raises(ValueError, match=r"resnet1"):
         Backbone(name)

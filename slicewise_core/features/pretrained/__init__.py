@@ -1,0 +1,1 @@
+"""Where a backbone's layers and first weights come from."""
