@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from datamodules.loaders import BatchPlan, make_loader
 from datamodules.parts import SlicePart, TrainingData
 from slicewise_core import distributed
+from slicewise_core.data.indexing import Listener
 from slicewise_core.data.options import Columns, ReadOptions
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.data.source_options import SourceOptions
@@ -51,7 +52,12 @@ class SliceDataModule(Configurable, LightningDataModule):
             studies have.
         class_map: New names for classes. Giving two the same name merges them.
         negative_class: The class that means "nothing found", unless it has a usual name.
+
+    Attributes:
+        listener: Handed the slices as they are decoded, as in `SliceSet.open`.
     """
+
+    listener: Listener | None = None
 
     def __init__(
         self,
@@ -88,7 +94,7 @@ class SliceDataModule(Configurable, LightningDataModule):
 
     @cached_property
     def slices(self) -> SliceSet:
-        slices = self.source_options.open(labelled=True)
+        slices = self.source_options.open(labelled=True, listener=self.listener)
         if self.class_map:
             slices = _renamed(slices, self.class_map)
         if self.classes is None:

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -21,8 +21,11 @@ from slicewise.runs.run_folder import RunFolder
 from slicewise.runs.tracking import Tracking
 from slicewise.runs.trainers import DEFAULTS, Trainers, quiet_lightning
 from slicewise_core import distributed
+from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.operating_point import Aim
+from slicewise_core.features.base import Extractor
+from slicewise_core.features.prefetch import Prefetch, needs_no_weights
 from slicewise_core.specs import arguments_of, build, construct, describe, import_class
 
 logger = logging.getLogger(__name__)
@@ -50,6 +53,7 @@ class Job:
         self.aim = construct(Aim, config["operating_point"])
         self.data = data or construct(SliceDataModule, config["data"])
         self.data.seed, self.data.device = self.seed, self.device
+        self._extractors: Sequence[Extractor] = ()
 
     def new_model(self) -> Recipe:
         """Build the config's recipe, untrained."""
@@ -62,11 +66,16 @@ class Job:
         if not isinstance(model, Recipe):
             raise SlicewiseError("The model's class_path must name a lightning_modules.Recipe.")
         self.data.serve(model.extractors)
+        self._extractors = getattr(model, "extractors", ())
         return self.with_optimizer(model)
 
-    def extract_frozen_features(self) -> None:
-        """Compute the features that all folds and trials share, with every process helping."""
-        for recipe in self.new_model().recipes():
+    def extract_frozen_features(self, spare: Recipe | None = None) -> None:
+        """Compute the features that all folds and trials share, with every process helping.
+
+        Args:
+            spare: A `new_model` that is not needed any more, to save building another.
+        """
+        for recipe in (spare or self.new_model()).recipes():
             if hasattr(recipe, "extractor") and recipe.frozen_extractors():
                 recipe.take_inputs(self.data.slices.sequences)
                 self.data.store.fill(recipe.extractor, self.device)
@@ -133,7 +142,7 @@ class Job:
             def prepare() -> None:
                 if self.trainers.leads:
                     folder.check([self.data.source, *inputs, *config_files(self.given)])
-                slices = self.data.slices
+                slices = self._read()
                 if self.trainers.leads:
                     stack.enter_context(folder.locked(slices.files_read()))
                     announce(slices, self.device, self.trainers.processes)
@@ -149,6 +158,16 @@ class Job:
                     if self.trainers.leads and folder.progress.exists():
                         logger.error("To go on, repeat it with --out %s --resume.", folder.path)
                     raise
+
+    def _read(self) -> SliceSet:
+        """Open the scans. Features that need no weights are computed while others are decoded."""
+        takes_all = self.trainers.processes == 1 and self.data.classes is None
+        ready = [each for each in self._extractors if takes_all and needs_no_weights(each)]
+        with Prefetch(ready, self.device) as self.data.listener:
+            try:
+                return self.data.slices
+            finally:
+                self.data.listener = None
 
     def record(self, model: Recipe) -> Config:
         """Return the config with every default written out: enough to repeat the run anywhere."""

@@ -89,7 +89,7 @@ def run_folds(
     negative_class_of(job)
     if not distributed.on_rank_zero(lambda: folder.begin(record, content_digest(data.slices))):
         return distributed.on_rank_zero(folder.metrics)
-    job.extract_frozen_features()
+    job.extract_frozen_features(recipe)
 
     with Tracker(job.tracking, record, folder.path, "crossval", group) as tracker:
         mine = list(enumerate(splits))[distributed.rank() :: distributed.world_size()]

@@ -52,7 +52,7 @@ if hasattr(os, "register_at_fork"):  # A child must not inherit half a transacti
     )
 
 
-def digest(*parts: bytes | str) -> str:
+def digest(*parts: bytes | memoryview | str) -> str:
     """A 128-bit hash, in hex, that also depends on where the parts begin and end."""
     state = xxhash.xxh3_128()
     for part in parts:

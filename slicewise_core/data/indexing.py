@@ -1,8 +1,9 @@
-"""The one pass over a source's files: hash each, and decode those that the cache does not know."""
+"""The one pass over a source's files: hash the changed ones, and decode the new ones."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,7 @@ from slicewise_core.data.readers.intensity import CHANNEL_INDEX, COLOURS, resize
 from slicewise_core.data.readers.limits import check_shape
 from slicewise_core.data.scans import READER_VERSION, FileScan, Part, row_key
 from slicewise_core.data.sources.listing import Entry
+from slicewise_core.data.stamps import Stamps
 from slicewise_core.data.studies.found import Found, Result, Summary
 from slicewise_core.data.threads import map_ahead
 
@@ -39,8 +41,16 @@ _FILES_PER_JOB = 48
 _BYTES_PER_JOB = 2**22
 _SLICES_PER_WRITE = 256
 
-# Takes a row's key and its pixels at the standard size.
-Listener = Callable[[str, np.ndarray], None]
+# Takes pixels at the standard size, by their rows' keys.
+Listener = Callable[[dict[str, np.ndarray]], None]
+
+
+@dataclass
+class _New:
+    """What a job has found and not yet passed on: entries for the cache, and decoded slices."""
+
+    entries: dict[str, bytes] = field(default_factory=dict)
+    slices: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 class Indexer:
@@ -51,10 +61,10 @@ class Indexer:
         options: How files are read.
         cache: Where summaries and pixels are kept.
         wanted: Given a scan and its number of slices, the slices worth caching.
-        listener: Told of each of those slices as it is decoded.
+        listener: Handed those slices as they are decoded, in batches that no timing decides.
 
     Attributes:
-        files: Every file that was read, by its path.
+        files: Every file that was looked at, by its path.
     """
 
     def __init__(
@@ -87,10 +97,12 @@ class Indexer:
         loaded: dict[str, Loaded] = {}
         scans: dict[Pair, FileScan] = {}
         header_keys: dict[Pair, str] = {}
+        stamps = Stamps({path for pair in pairs for path in pair if path}, self.cache)
+        self.files |= stamps.known
         for pair in pairs:
             try:
                 for path in filter(None, pair):
-                    if path not in loaded:
+                    if path not in loaded and path not in stamps.known:
                         loaded[path] = load(path)
                         self.files[path] = loaded[path].file
             except UnreadableFile as error:
@@ -103,7 +115,7 @@ class Indexer:
                 scans[pair] = self._scan([pair], [CHANNEL_INDEX.get(self.options.channel, 0)])
 
         known = self.cache.get_many([*header_keys.values(), *(s.key for s in scans.values())])
-        new: dict[str, bytes] = {}
+        new = _New(stamps.entries(each.file for each in loaded.values()))
         for pair in (*scans, *header_keys):
             try:
                 if pair in scans:
@@ -111,7 +123,8 @@ class Indexer:
                     continue
                 key = header_keys[pair]
                 if key not in known:
-                    known[key] = new[key] = _encoded_header(loaded[pair[0]])
+                    content = loaded.get(pair[0]) or reload(self.files[pair[0]])
+                    known[key] = new.entries[key] = _encoded_header(content)
                 header = Header(*json.loads(known[key]))
                 if header.left_out:
                     self._results[pair] = header.left_out
@@ -119,7 +132,7 @@ class Indexer:
                     self._headers[pair] = header
             except UnreadableFile as error:
                 self._fail(pair, error)
-        self.cache.put_many(new)
+        self._pass_on(new)
 
     def _scans_in(
         self,
@@ -127,7 +140,7 @@ class Indexer:
         first: FileScan,
         loaded: Mapping[str, Loaded],
         known: Mapping[str, bytes],
-        new: dict[str, bytes],
+        new: _New,
     ) -> list[Found]:
         """One scan, or each named channel, or each volume of a time series."""
         summary, file = self._summarise(first, loaded, known, new), self.files[pair[0]]
@@ -166,7 +179,7 @@ class Indexer:
         return [first for first, *_ in copies]
 
     def _look_at_series(self, pairs: list[Pair]) -> None:
-        new: dict[str, bytes] = {}
+        new = _New()
         found: dict[Pair, list[Found]] = {pair: [] for pair in pairs}
         try:
             volumes = self._volumes_of(pairs)
@@ -194,7 +207,7 @@ class Indexer:
             if rest := [p for p in pairs if p not in self._results and self._decodes(p)]:
                 self._look_at_series(rest)
             return
-        self.cache.put_many(new)
+        self._pass_on(new)
         self._results |= found
 
     def _volumes_of(self, pairs: list[Pair]) -> list[list[Frame]]:
@@ -239,7 +252,7 @@ class Indexer:
         scan: FileScan,
         loaded: Mapping[str, Loaded],
         known: Mapping[str, bytes],
-        new: dict[str, bytes],
+        new: _New,
     ) -> Summary:
         if scan.key in known:
             return Summary.from_json(known[scan.key])
@@ -250,15 +263,20 @@ class Indexer:
             key, pixels = row_key(scan.key, index), resize(decoded.pixels[index], STANDARD_SIZE)
             if self._room > 0:
                 self._room -= pixels.size
-                new[pixels_key(key, STANDARD_SIZE)] = pixels.tobytes()
+                new.entries[pixels_key(key, STANDARD_SIZE)] = pixels.tobytes()
             if self.listener:
-                self.listener(key, pixels)
-            if len(new) > _SLICES_PER_WRITE:
-                self.cache.put_many(new)
-                new.clear()
+                new.slices[key] = pixels
+            if max(len(new.entries), len(new.slices)) > _SLICES_PER_WRITE:
+                self._pass_on(new)
         summary = Summary.of(decoded)
-        new[scan.key] = summary.to_json()
+        new.entries[scan.key] = summary.to_json()
         return summary
+
+    def _pass_on(self, new: _New) -> None:
+        self.cache.put_many(new.entries)
+        if self.listener and new.slices:
+            self.listener(new.slices)
+        new.entries, new.slices = {}, {}
 
 
 def _encoded_header(loaded: Loaded) -> bytes:

@@ -88,23 +88,25 @@ def _per_sequence(extractor: PerSequence, slices: SliceSet, device: torch.device
 
 def _extract(extractor: Extractor, slices: SliceSet, device: torch.device) -> np.ndarray:
     features = np.empty((len(slices), len(extractor.feature_names)), np.float32)
-    prefix = identity(extractor, device)
-    keys = [digest(prefix, key) for key in slices.table["key"]]
-    missing = np.ones(len(slices), bool)
-    for start in range(0, len(keys), _ROWS_PER_CACHE_CALL):
-        some = keys[start : start + _ROWS_PER_CACHE_CALL]
-        found = slices.cache.get_many(some) if slices.cache else {}
-        for row, key in enumerate(some, start):
-            if key in found:
-                features[row], missing[row] = np.frombuffer(found[key], np.float32), False
+    missing, keys = np.ones(len(slices), bool), []
+    cache = slices.cache if slices.cache and slices.cache.limit else None
+    if cache:
+        prefix = identity(extractor, device)
+        keys = [digest(prefix, key) for key in slices.table["key"]]
+        for start in range(0, len(keys), _ROWS_PER_CACHE_CALL):
+            some = keys[start : start + _ROWS_PER_CACHE_CALL]
+            found = cache.get_many(some)
+            for row, key in enumerate(some, start):
+                if key in found:
+                    features[row], missing[row] = np.frombuffer(found[key], np.float32), False
 
     wanted = np.flatnonzero(missing)
     for places, values in _compute(extractor, slices.subset(wanted), device):
         rows = wanted[places]
         _check(extractor, values, slices, rows)
         features[rows] = values
-        if slices.cache:
-            slices.cache.put_many({keys[row]: features[row].tobytes() for row in rows})
+        if cache:
+            cache.put_many({keys[row]: features[row].tobytes() for row in rows})
     return features
 
 

@@ -44,7 +44,7 @@ def identity(extractor: Extractor, device: torch.device) -> str:
     return digest(*parts, *_contents(contents, {}))
 
 
-def _contents(value: Any, seen: dict[int, Any]) -> Iterator[bytes | str]:
+def _contents(value: Any, seen: dict[int, Any]) -> Iterator[bytes | memoryview | str]:
     """Spell a value out. The user's code counts as it is loaded, with all that it refers to.
 
     A notebook has no file to hash, and a module's file may have changed since it was imported.
@@ -52,7 +52,7 @@ def _contents(value: Any, seen: dict[int, Any]) -> Iterator[bytes | str]:
     if isinstance(value, str | bytes | int | float | None):
         yield repr(value)
     elif isinstance(value, Tensor):
-        yield value.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
+        yield value.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
     elif isinstance(value, np.ndarray):
         yield value.tobytes()
     elif id(value) not in seen:

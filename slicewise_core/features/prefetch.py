@@ -18,6 +18,14 @@ from slicewise_core.features.identity import identity
 from slicewise_core.features.sequences import PerSequence
 from slicewise_core.ops.precision import without_tf32
 
+_FEWEST_SLICES = 8  # Fewer are left to `extract`, which makes full batches of them.
+
+
+def needs_no_weights(extractor: Extractor) -> bool:
+    """Tell whether an extractor, as it is built, already gives the values that a fit will use."""
+    loads = type(extractor).load_initial_weights is not Extractor.load_initial_weights
+    return not (extractor.trainable or loads)
+
 
 def _takes_one_channel(extractor: Extractor) -> bool:
     return not isinstance(extractor, PerSequence) and getattr(extractor, "channels_in", 1) == 1
@@ -26,7 +34,7 @@ def _takes_one_channel(extractor: Extractor) -> bool:
 class Prefetch:
     """A context that gives `SliceSet.open` its listener. `extract` later finds the rows cached.
 
-    The reading thread that fills a batch also runs it, while the others go on decoding.
+    The reading thread that has decoded a batch also runs it, while the others go on decoding.
     """
 
     def __init__(self, extractors: Sequence[Extractor], device: torch.device) -> None:
@@ -36,10 +44,6 @@ class Prefetch:
             for each in extractors
             if each.view == View() and self.cache.limit and _takes_one_channel(each)
         }
-        needs = max((each.bytes_per_pixel for each in self.extractors.values()), default=1)
-        self.batch_size = max(pixels_per_batch(device, needs) // STANDARD_SIZE**2, 1)
-        self._waiting: dict[str, np.ndarray] = {}
-        self._queueing = threading.Lock()
         # One batch is all that a GPU has memory for. On a CPU each thread works on a core.
         self._running = threading.Semaphore(1 if device.type == "cuda" else torch.get_num_threads())
 
@@ -50,27 +54,23 @@ class Prefetch:
         self._restore.enter_context(without_tf32())
         return self._take if self.extractors else None
 
-    def __exit__(self, error_type: Any, *_: Any) -> None:
+    def __exit__(self, *_: Any) -> None:
         self._restore.close()
-        if self._waiting and not error_type:
-            self._run(self._waiting)
 
-    def _take(self, key: str, pixels: np.ndarray) -> None:
-        with self._queueing:
-            self._waiting[key] = pixels
-            if len(self._waiting) < self.batch_size:
-                return
-            batch, self._waiting = self._waiting, {}
+    def _take(self, slices: dict[str, np.ndarray]) -> None:
+        if len(slices) < _FEWEST_SLICES:
+            return
         with self._running:
             torch.set_num_threads(1)
-            self._run(batch)
-
-    def _run(self, batch: dict[str, np.ndarray]) -> None:
-        pixels = send(np.stack(list(batch.values()))[:, None], self.device)
-        for prefix, extractor in self.extractors.items():
-            values = extract_batch(extractor, pixels).cpu().numpy()
-            # What is wrong stays out of the cache, for `extract` to refuse by the file's name.
-            fits = values.shape == (len(batch), len(extractor.feature_names))
-            if fits and np.isfinite(values).all():
-                rows = zip(batch, values, strict=True)
-                self.cache.put_many({digest(prefix, key): row.tobytes() for key, row in rows})
+            pixels = send(np.stack(list(slices.values()))[:, None], self.device)
+            for prefix, extractor in self.extractors.items():
+                room = pixels_per_batch(self.device, extractor.bytes_per_pixel) / STANDARD_SIZE**2
+                batches = pixels.tensor_split(min(max(round(len(pixels) / room), 1), len(pixels)))
+                values = (
+                    torch.cat([extract_batch(extractor, each) for each in batches]).cpu().numpy()
+                )
+                # What is wrong stays out of the cache, for `extract` to refuse by the file's name.
+                fits = values.shape == (len(slices), len(extractor.feature_names))
+                if fits and np.isfinite(values).all():
+                    rows = zip(slices, values, strict=True)
+                    self.cache.put_many({digest(prefix, key): row.tobytes() for key, row in rows})

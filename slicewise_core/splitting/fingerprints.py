@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from slicewise_core.data.loading import pixels_key
 from slicewise_core.data.options import STANDARD_SIZE
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.ops.head import head_mask
@@ -21,11 +22,20 @@ _FLIPS = ((), (1,), (2,), (1, 2))
 def fingerprints(slices: SliceSet, device: torch.device) -> np.ndarray:
     """Return each slice's 32 × 32 thumbnail, as (N, 1024) uint8."""
     prints = np.empty((len(slices), SIDE * SIDE), dtype=np.uint8)
+    first, cache = slices.channel(), slices.cache
+    keys = [pixels_key(key, SIDE, "fingerprint") for key in first.table["key"]]
+    known = cache.get_many(keys) if cache else {}
+    is_known = np.array([key in known for key in keys], bool)
+    for row in np.flatnonzero(is_known):
+        prints[row] = np.frombuffer(known[keys[row]], np.uint8)
+    new = np.flatnonzero(~is_known)
     # This is the size that models read, so nothing is decoded just for this.
-    for batch in slices.channel().batches():
+    for batch in first.subset(new).batches():
         pixels = torch.tensor(batch.pixels, device=device).float()
         small = functional.avg_pool2d(pixels, STANDARD_SIZE // SIDE)
-        prints[batch.rows] = small.round().flatten(1).to(torch.uint8).cpu().numpy()
+        prints[new[batch.rows]] = small.round().flatten(1).to(torch.uint8).cpu().numpy()
+    if cache:
+        cache.put_many({keys[row]: prints[row].tobytes() for row in new})
     return prints
 
 

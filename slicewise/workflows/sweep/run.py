@@ -74,7 +74,7 @@ def sweep(
     places = placements(plan.config["trainer"]) * workers
     job = Job(plan.config | {"trainer": plan.config["trainer"] | places[0]})
     folder.check([job.data.source, name, *config_files(plan.config)], overwrite)
-    job.new_model()
+    model = job.new_model()
     _check_keys(plan, places[0])
     if not len(job.data.split.val):
         raise SlicewiseError(
@@ -83,7 +83,7 @@ def sweep(
         )
     folder.check(job.data.slices.files_read(), overwrite)
     announce(job.data.slices, job.device, len(places))
-    record = job.record(job.new_model())
+    record = job.record(model)
     identity = _identity(plan, record, job, database)
     budget = min(trials, plan.combinations) if plan.method == "grid" else trials
     search = Search(plan, f"sweep-{digest(to_yaml(identity))[:12]}", budget, database, folder)

@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+from slicewise.runs.config import load_config
+from slicewise.runs.job import Job
+from slicewise.runs.run_folder import RunFolder
 from slicewise_core.data.cache import Cache
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError
@@ -127,3 +130,13 @@ def test_a_batch_that_runs_out_of_memory_is_halved(slices):
 def test_a_larger_network_gets_smaller_batches():
     narrow, wide = (SmallCNN(224, [width]).bytes_per_pixel for width in (16, 64))
     assert wide == 4 * narrow
+
+
+def test_a_job_extracts_while_it_reads(phantoms, empty_cache, tmp_path):
+    job = Job(load_config("glcm-stacking", phantoms))
+    extractor = job.new_model().extractor
+    with job.working_in(RunFolder(tmp_path / "run", "fit", False)):
+        extractor.register_forward_hook(lambda *_: pytest.fail("A row was left to compute."))
+        features = job.data.features([extractor])
+    pixels = torch.from_numpy(job.data.slices.pixels(range(120)))
+    torch.testing.assert_close(features, extractor.forward(pixels))
