@@ -3,11 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -23,6 +24,7 @@ from slicewise_core.features.sequences import PerSequence
 from slicewise_core.features.store import FeatureStore
 from slicewise_core.nn.modes import evaluating
 
+_BY_ROW = ("labels", "groups", "owners")
 _ROWS_PER_STEP = 2048
 _MOST_BYTES = 2**30  # Larger inputs stay off the device, and larger pixels out of memory.
 
@@ -60,13 +62,33 @@ class Part(ABC):
 
 @dataclass(eq=False)
 class SlicePart(Part):
-    """Some rows of a source, with their labels and groups."""
+    """Some rows of a source.
+
+    Attributes:
+        groups: (N,) numbers of what a split must keep whole.
+        owners: (N,) numbers of the studies, or else groups, that get one verdict each.
+    """
 
     store: FeatureStore
     rows: np.ndarray
     labels: Tensor
     groups: Tensor
     device: torch.device
+    owners: Tensor
+
+    @property
+    def blank(self) -> Tensor:
+        return torch.tensor(self.store.slices.table["blank"].to_numpy(bool)[self.rows])
+
+    @property
+    def covariates(self) -> pd.DataFrame:
+        """The source's other columns, as text."""
+        return self.store.slices.covariates.iloc[self.rows]
+
+    def __add__(self, other: Self) -> Self:
+        pairs = {name: (getattr(self, name), getattr(other, name)) for name in _BY_ROW}
+        joined: Any = {name: torch.cat(pair) for name, pair in pairs.items()}
+        return replace(self, rows=np.concatenate([self.rows, other.rows]), **joined)
 
     @cached_property
     def digest(self) -> str:  # type: ignore[override]
@@ -192,6 +214,8 @@ class TrainingData:
         may_train_on_val: False where the source itself set the validation part aside.
         read: How files became slices.
         sequences: The name of each channel; none if they are not known.
+        negative: The number of the class that means "nothing found", if there is one.
+        covariates: The columns that the model gets beside the images.
     """
 
     classes: list[str]
@@ -201,6 +225,8 @@ class TrainingData:
     may_train_on_val: bool = False
     read: ReadOptions = field(default_factory=ReadOptions)
     sequences: Sequence[str] = ()
+    negative: int | None = None
+    covariates: Sequence[str] = ()
 
     @property
     def digest(self) -> str:

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from datamodules.loaders import BatchPlan, make_loader
 from datamodules.parts import SlicePart, TrainingData
 from slicewise_core import distributed
+from slicewise_core.data.covariates import Covariate
 from slicewise_core.data.indexing import Listener
 from slicewise_core.data.options import Columns, ReadOptions
 from slicewise_core.data.slices import SliceSet
@@ -24,6 +25,7 @@ from slicewise_core.data.source_options import SourceOptions
 from slicewise_core.data.volumes import read_for
 from slicewise_core.devices import default_device
 from slicewise_core.errors import SlicewiseError
+from slicewise_core.evaluation.operating_point import find_negative_class
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.store import FeatureStore
 from slicewise_core.specs import Configurable
@@ -52,6 +54,7 @@ class SliceDataModule(Configurable, LightningDataModule):
             studies have.
         class_map: New names for classes. Giving two the same name merges them.
         negative_class: The class that means "nothing found", unless it has a usual name.
+        covariates: Columns of the manifest or clinical table that the model also gets.
 
     Attributes:
         listener: Handed the slices as they are decoded, as in `SliceSet.open`.
@@ -74,6 +77,7 @@ class SliceDataModule(Configurable, LightningDataModule):
         sequences: list[str] | None = None,
         class_map: dict[str | int, str | int] | None = None,
         negative_class: str | None = None,
+        covariates: list[str] | None = None,
     ) -> None:
         super().__init__()
         source = None if source is None else os.fspath(source)
@@ -81,7 +85,7 @@ class SliceDataModule(Configurable, LightningDataModule):
             source, columns, read, subject_pattern, skip_bad, sequences
         )
         self.class_map = {str(old): str(new) for old, new in (class_map or {}).items()}
-        self.negative_class = negative_class
+        self.negative_class, self.covariates = negative_class, list(dict.fromkeys(covariates or ()))
         self.source, self.read, self.classes = source, read, classes
         self.grouped, self.folds = grouped, folds
         self.test_fraction, self.val_fraction = test_fraction, val_fraction
@@ -117,6 +121,14 @@ class SliceDataModule(Configurable, LightningDataModule):
     @cached_property
     def labels(self) -> Tensor:
         return torch.tensor(pd.Index(self.class_names).get_indexer(self.slices.table["label"]))
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """Number each row's study. Without an ID that is its volume, or else its group."""
+        table = self.slices.table
+        unnamed = table["scan"].where(table["scan"] != "", self.grouping.groups)
+        keys = [table["subject"], table["study"].where(table["subject"] != "", unnamed)]
+        return table.groupby(keys).ngroup().to_numpy()
 
     @cached_property
     def store(self) -> FeatureStore:
@@ -156,6 +168,9 @@ class SliceDataModule(Configurable, LightningDataModule):
     def training_data(self) -> TrainingData:
         """Return the training and validation parts."""
         train, val = self.split.train, self.split.val
+        negative = find_negative_class(self.class_names, self.negative_class)
+        for name in self.covariates:  # Refuse a bad column before any training.
+            Covariate.learn(self.slices.covariates, name, self.owners)
         return TrainingData(
             self.class_names,
             self._part(train),
@@ -164,6 +179,8 @@ class SliceDataModule(Configurable, LightningDataModule):
             may_train_on_val=not (self.slices.table["split"].iloc[val] == "val").any(),
             read=self.read,
             sequences=self.slices.sequences,
+            negative=None if negative is None else self.class_names.index(negative),
+            covariates=self.covariates,
         )
 
     def plan_batches(self, plan: BatchPlan) -> None:
@@ -187,7 +204,7 @@ class SliceDataModule(Configurable, LightningDataModule):
         """Read the files another way, and forget all that came from the earlier reading."""
         self.read = read
         self.source_options = replace(self.source_options, read=read, sequences=sequences)
-        for name in ("slices", "grouping", "class_names", "labels", "store", "split"):
+        for name in ("slices", "grouping", "class_names", "labels", "owners", "store", "split"):
             vars(self).pop(name, None)
 
     def setup(self, stage: str) -> None:
@@ -210,7 +227,7 @@ class SliceDataModule(Configurable, LightningDataModule):
         slices = self.source_options.open(labelled=False)
         rows = torch.arange(len(slices))
         unknown = torch.full_like(rows, -1)
-        part = SlicePart(FeatureStore(slices), rows.numpy(), unknown, rows, self.device)
+        part = SlicePart(FeatureStore(slices), rows.numpy(), unknown, rows, self.device, rows)
         return make_loader(part, self.batch_plan)
 
     def _loader(self, name: str) -> DataLoader:
@@ -229,7 +246,9 @@ class SliceDataModule(Configurable, LightningDataModule):
             labels = torch.tensor(pd.Index(classes).get_indexer(self.class_names))[labels]
         # A head's inner validation keeps whole what the split did.
         units = torch.tensor(pd.factorize(self.split.units, sort=True)[0][rows])
-        return SlicePart(self.store, rows, labels, units, self.device)
+        return SlicePart(
+            self.store, rows, labels, units, self.device, torch.tensor(self.owners[rows])
+        )
 
 
 def _renamed(slices: SliceSet, class_map: dict[str, str]) -> SliceSet:

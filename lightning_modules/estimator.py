@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from datamodules.parts import Examples, TrainingData
+from datamodules.parts import Examples, SlicePart, TrainingData
 from lightning_modules.frozen import FeatureHead
 from lightning_modules.network import Tuning
 from lightning_modules.recipe import Recipe
@@ -17,10 +17,13 @@ from slicewise_core import distributed
 from slicewise_core.devices import running_on
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
+from slicewise_core.features.network import Network
+from slicewise_core.nn.pooling import Choice
 
 logger = logging.getLogger(__name__)
 
 _MOST_VALUES = 2**27  # 1 GiB in float64, of which scikit-learn makes several copies.
+_INNER_FOLDS = 5
 
 
 class EstimatorHead(FeatureHead):
@@ -31,12 +34,18 @@ class EstimatorHead(FeatureHead):
         steps: Transformers, then a classifier. A step whose `fit` takes `groups` gets the patients.
         refit: Once calibrated, fit again with the validation part, unless the source names one.
         tuning: How the extractor is trained first, if it is trainable.
+        pooling: How a subject's slices become a verdict; `auto` lets validation choose.
     """
 
     def __init__(
-        self, extractor: Extractor, steps: list[Any], refit: bool = True, tuning: Tuning = Tuning()
+        self,
+        extractor: Extractor,
+        steps: list[Any],
+        refit: bool = True,
+        tuning: Tuning = Tuning(),
+        pooling: Choice = "auto",
     ) -> None:
-        super().__init__(extractor, tuning)
+        super().__init__(extractor, tuning, pooling)
         if not steps or not hasattr(steps[-1], "predict"):
             raise ValueError("The last of the steps must be a classifier.")
         self.steps, self.refit = steps, refit
@@ -65,14 +74,14 @@ class EstimatorHead(FeatureHead):
                 len(train.labels),
                 len(data.train.labels),
             )
-        self._fit(train, data.seed)
+        self.pipeline, self._saved = self._fit(train, data.seed), None
         self.calibrate(data)
         if self.refit and data.val and data.may_train_on_val:
             both = zip(train, data.val.examples(self.extractors, most // 8), strict=True)
-            self._fit(Examples(*map(torch.cat, both)), data.seed)
+            self.pipeline = self._fit(Examples(*map(torch.cat, both)), data.seed)
             self.refitted = True
 
-    def _fit(self, examples: Examples, seed: int) -> None:
+    def _fit(self, examples: Examples, seed: int) -> Any:
         from slicewise_core.estimators.pipeline import fit_steps
 
         def fit() -> Any:
@@ -83,12 +92,36 @@ class EstimatorHead(FeatureHead):
             except ValueError as error:  # scikit-learn checks its settings only now.
                 raise SlicewiseError(f"The head cannot be fitted: {error}") from error
 
-        self.pipeline, self._saved = distributed.on_rank_zero(fit), None
+        return distributed.on_rank_zero(fit)
+
+    def out_of_fold_scores(self, data: TrainingData) -> Tensor | None:
+        """A tenth of some volumes is too few to calibrate on, and to weigh covariates by."""
+        from slicewise_core.estimators.validation import grouped_splits
+
+        part, is_needed = data.train, data.read.volumes or (data.covariates and not self.is_member)
+        has_learned = isinstance(self.extractor, Network) and self.extractor.trainable
+        if not is_needed or has_learned or not isinstance(part, SlicePart):
+            return None
+        counts = torch.stack([part.labels, part.groups]).unique(dim=1)[0].bincount()
+        if counts.min() < _INNER_FOLDS or len(part.rows) * len(self.feature_names) > _MOST_VALUES:
+            return None
+        train, scores = (
+            part.examples(self.extractors),
+            torch.zeros(len(part.rows), len(data.classes)),
+        )
+        splits = grouped_splits(part.labels.numpy(), part.groups.numpy(), _INNER_FOLDS, data.seed)
+        for rest, held in splits:
+            pipeline = self._fit(Examples(*(each[rest] for each in train)), data.seed)
+            scores[held] = self._scores(pipeline, train.features[held])
+        return scores
 
     def scores(self, features: Tensor) -> Tensor:
+        return self._scores(self.pipeline, features)
+
+    def _scores(self, pipeline: Any, features: Tensor) -> Tensor:
         from slicewise_core.estimators.scores import class_logits
 
-        logits = class_logits(self.pipeline, _table(features), len(self.classes))
+        logits = class_logits(pipeline, _table(features), len(self.classes))
         return torch.from_numpy(logits).to(features)
 
     def member_probabilities(self, features: Tensor) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ from lightning_modules.stages import Stage
 from slicewise_core import distributed
 from slicewise_core.features.base import Extractor
 from slicewise_core.nn.autoencoder import Penalties, SparseAutoencoder
+from slicewise_core.nn.pooling import Choice
 from slicewise_core.nn.resizing import reshape_linear
 from slicewise_core.nn.scaling import Standardise
 
@@ -42,6 +43,7 @@ class FESAE(FeatureHead):
         penalties: The L2, L1 and sparsity terms of pretraining.
         selector: A scikit-learn feature selector; the features that it rejects are zeroed.
         tuning: How the extractor is trained first, if it is trainable.
+        pooling: How a subject's slices become a verdict; `auto` lets validation choose.
     """
 
     selected: Tensor
@@ -63,8 +65,9 @@ class FESAE(FeatureHead):
         penalties: Penalties = Penalties(),
         selector: Any = None,
         tuning: Tuning = Tuning(),
+        pooling: Choice = "auto",
     ) -> None:
-        super().__init__(extractor, tuning)
+        super().__init__(extractor, tuning, pooling)
         if isinstance(pretrain_epochs, int):
             pretrain_epochs = [pretrain_epochs] * len(hidden_sizes)
         if len(pretrain_epochs) != len(hidden_sizes):

@@ -7,6 +7,7 @@ from lightning_modules.recipe import Recipe
 from lightning_modules.stages import Stage
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.network import Network
+from slicewise_core.nn.pooling import Choice
 from slicewise_core.nn.resizing import reshape_linear
 
 
@@ -16,15 +17,18 @@ class FineTune(Recipe):
     Args:
         extractor: A `Backbone`, a `SmallCNN` or another `Network`.
         tuning: How it is trained.
+        pooling: How a subject's slices become a verdict; `auto` lets validation choose.
     """
 
-    def __init__(self, extractor: Extractor, tuning: Tuning = Tuning()) -> None:
+    def __init__(
+        self, extractor: Extractor, tuning: Tuning = Tuning(), pooling: Choice = "auto"
+    ) -> None:
         if not isinstance(extractor, Network):
             raise ValueError(
                 f"{type(extractor).__name__} has nothing to fine-tune. For a linear layer on it, "
                 "use EstimatorHead with LogisticRegression."
             )
-        super().__init__([extractor])
+        super().__init__([extractor], pooling)
         self.extractor, self.tuning = extractor, tuning
         self.output = nn.Linear(len(self.feature_names), 1)
 

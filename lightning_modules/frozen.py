@@ -7,6 +7,7 @@ from lightning_modules.recipe import Recipe
 from lightning_modules.stages import Stage
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.network import Network
+from slicewise_core.nn.pooling import Choice
 from slicewise_core.nn.resizing import reshape_linear
 
 
@@ -18,12 +19,15 @@ class FeatureHead(Recipe):
     Args:
         extractor: What turns slices into features.
         tuning: How the extractor is trained first, if it is trainable.
+        pooling: How a subject's slices become a verdict; `auto` lets validation choose.
     """
 
     learning_rate = 1e-2
 
-    def __init__(self, extractor: Extractor, tuning: Tuning = Tuning()) -> None:
-        super().__init__([extractor])
+    def __init__(
+        self, extractor: Extractor, tuning: Tuning = Tuning(), pooling: Choice = "auto"
+    ) -> None:
+        super().__init__([extractor], pooling)
         self.extractor, self.tuning = extractor, tuning
         if not extractor.trainable:
             extractor.requires_grad_(False)

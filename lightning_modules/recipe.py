@@ -7,14 +7,18 @@ import torch
 from torch import Tensor
 
 from datamodules.loaders import ReadyBatch
-from datamodules.parts import TrainingData, image_features
+from datamodules.parts import SlicePart, TrainingData, image_features
+from lightning_modules import patients
 from lightning_modules.metrics import Evaluation
 from lightning_modules.saving import SavedRecipe
 from lightning_modules.stages import FitStage
+from slicewise_core.data.covariates import Covariate
+from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.sequences import PerSequence, for_sequences
 from slicewise_core.nn.modes import evaluating
 from slicewise_core.nn.novelty import Novelty
+from slicewise_core.nn.pooling import Choice, Pooling
 from slicewise_core.nn.temperature import fit_temperature
 
 _NOVELTY_ROWS = 2048
@@ -27,15 +31,18 @@ class Recipe(SavedRecipe):
 
     Args:
         extractors: What turns slices into features. A subclass registers them as submodules.
+        pooling: How a subject's slices become a verdict; `auto` lets validation choose.
 
     Attributes:
+        is_member: Whether it is inside another recipe, which then does the pooling and covariates.
         trained_on_val: Whether the part that `Trainer.validate` is given was trained on.
     """
 
-    trained_on_val = False
+    is_member = trained_on_val = False
 
-    def __init__(self, extractors: Sequence[Extractor]) -> None:
+    def __init__(self, extractors: Sequence[Extractor], pooling: Choice = "auto") -> None:
         super().__init__(extractors)
+        self.pooling_choice = pooling
         self.feature_names = [name for each in extractors for name in each.feature_names]
         self.novelty = Novelty(len(self.feature_names))
 
@@ -45,10 +52,39 @@ class Recipe(SavedRecipe):
         """Map (B, F) features to (B, K) logits, not yet calibrated."""
         raise NotImplementedError
 
-    def probabilities(self, features: Tensor) -> Tensor:
-        """Map (B, F) features to (B, K) calibrated probabilities."""
+    def probabilities(self, features: Tensor, covariates: Tensor | None = None) -> Tensor:
+        """Map (B, F) features to (B, K) calibrated probabilities.
+
+        Args:
+            features: Those of the extractors, side by side.
+            covariates: (B, C), encoded. Without them, the result is that of the images alone.
+        """
         self.check_fitted()
-        return (self.scores(features) / self.temperature).softmax(1)
+        return self.fused(self.scores(features) / self.temperature, covariates).softmax(-1)
+
+    @property
+    def covariates(self) -> list[Covariate]:
+        """The columns that the model needs beside the images."""
+        return self.fusion.covariates if self.fusion else []
+
+    def fused(self, logits: Tensor, covariates: Tensor | None) -> Tensor:
+        """Add what the covariates say to the images' calibrated logits."""
+        return self.fusion(logits, covariates) if self.fusion and covariates is not None else logits
+
+    def verdicts(
+        self, evidence: Tensor, covariates: Tensor | None, rows: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return S subjects' (S, K) probabilities, and the (S, M) weights of their slices.
+
+        Args:
+            evidence: (N, D), what `pooling.evidence` makes of the images alone.
+            covariates: (N, C), encoded. They count once for a subject, after the pooling.
+            rows: (S, M), each subject's voting rows, padded with -1.
+        """
+        logits, weights = self.pooling.pool(evidence[rows], rows >= 0)
+        if covariates is not None:
+            covariates = (weights.unsqueeze(-1) * covariates[rows]).sum(-2)
+        return self.fused(self.pooling.calibrated(logits), covariates).softmax(-1), weights
 
     def member_probabilities(self, features: Tensor) -> dict[str, Tensor]:
         """Return what each member of an ensemble says alone."""
@@ -56,6 +92,7 @@ class Recipe(SavedRecipe):
 
     def forward(self, slices: Tensor) -> Tensor:
         """Map (B, C, H, W) slices, in the extractors' view, to (B, K) probabilities."""
+        self._refuse_images_alone()
         return self.probabilities(torch.cat([each(slices) for each in self.extractors], 1))
 
     def frozen_extractors(self) -> list[Extractor]:
@@ -75,7 +112,9 @@ class Recipe(SavedRecipe):
             if isinstance(extractor, PerSequence) and not self.warm_started:
                 data.train.learn_usual(extractor)
         self.temperature, self.held_out, self.operating_point = 1.0, None, None
-        self.refitted = False
+        self.refitted, self.pooling, self.fusion = False, Pooling(), None
+        if self.pooling_choice == "attention" and not isinstance(data.train, SlicePart):
+            raise SlicewiseError("Attention needs subjects, which only a SliceDataModule gives.")
 
     def take_inputs(self, sequences: Sequence[str]) -> None:
         """Give the extractors their first weights, and then a channel for each sequence."""
@@ -95,16 +134,37 @@ class Recipe(SavedRecipe):
 
     @torch.no_grad()
     def calibrate(self, data: TrainingData) -> None:
-        """Fit the temperature to the validation part, and the outlier detector to the rest."""
+        """Fit the outlier detector to the training part, and the rest to held-out rows."""
         with torch.random.fork_rng(devices=[self.device] * (self.device.type == "cuda")):
             torch.manual_seed(data.seed)
-            if data.val:
-                scores, labels = self.validation_scores(data)
-                self.held_out = {"scores": scores, "labels": labels, "digest": data.val.digest}
-                self.temperature = fit_temperature(scores, labels)
             features, _, groups = data.train.examples(self.extractors, _NOVELTY_ROWS)
             self.novelty.fit(features, groups)
+            part: Any = data.val
+            scores = None
+            if part:
+                scores, labels = self.validation_scores(data)
+                self.held_out = {"scores": scores, "labels": labels, "digest": part.digest}
+                if (more := self.out_of_fold_scores(data)) is not None:
+                    part, scores = part + data.train, torch.cat([scores, more])
+                self.temperature = fit_temperature(scores, part.labels)
+                scores = scores / self.temperature
+            if not self.is_member:
+                self.fusion = patients.learn_fusion(data, part, scores)
+                self._learn_pooling(data)
         self.fitted = True
+
+    def _learn_pooling(self, data: TrainingData) -> None:
+        projection, rows = patients.learn_attention(self, data), None
+        if isinstance(data.val, SlicePart) and self.held_out:
+            logits = self.held_out["scores"] / self.temperature
+            rows = patients.HeldOut.of(self, data.val, logits, projection)
+        self.pooling = patients.learn_pooling(self.pooling_choice, data, rows, projection)
+        if rows and self.held_out:
+            self.held_out |= patients.final_predictions(self, rows)
+
+    def out_of_fold_scores(self, data: TrainingData) -> Tensor | None:
+        """Return held-out logits for the training part too, where those are cheap and needed."""
+        return None
 
     def validation_scores(self, data: TrainingData) -> tuple[Tensor, Tensor]:
         """Return the logits and the labels of the validation part, on the CPU."""
@@ -149,12 +209,19 @@ class Recipe(SavedRecipe):
         if not len(batch[0]):
             return torch.empty(0, len(self.classes), device=self.device)
         with torch.autocast(self.device.type, enabled=False):
-            return self.probabilities(self._features(batch))
+            return self.probabilities(*self._inputs(batch))
 
-    def _features(self, batch: Any) -> Tensor:
+    def _inputs(self, batch: Any) -> Sequence[Tensor]:
+        """Return a batch's features and its encoded covariates."""
         if isinstance(batch, ReadyBatch):
-            return batch.inputs
-        return image_features(self.extractors, batch if isinstance(batch, Tensor) else batch[0])
+            return batch.inputs.tensor_split([len(self.feature_names)], 1)
+        self._refuse_images_alone()
+        features = image_features(self.extractors, batch if isinstance(batch, Tensor) else batch[0])
+        return features, features[:, :0]
+
+    def _refuse_images_alone(self) -> None:
+        if names := [each.name for each in self.covariates]:
+            raise SlicewiseError(f"The model also needs the covariates {names}: give it a source.")
 
     def _score(self, batch: Any) -> None:
         if not len(labels := batch[1].long()):  # This process has no row of the batch.
@@ -162,7 +229,11 @@ class Recipe(SavedRecipe):
         with torch.autocast(self.device.type, enabled=False):
             if not self.training_data:
                 self.check_fitted()
-                return self.evaluation.update(self.scores(self._features(batch)), labels)
+                features, covariates = self._inputs(batch)
+                scores = self.scores(features)
+                if self.fusion:
+                    scores = self.fusion(scores / self.temperature, covariates)
+                return self.evaluation.update(scores, labels)
             inputs = self._stage_inputs(batch)
             self.evaluation.update(self.stage.scores(inputs), labels)
             if not self.stage.learns_labels:
@@ -171,5 +242,6 @@ class Recipe(SavedRecipe):
     def _score_held_out(self, recipe: "Recipe", batch_idx: int) -> None:
         """A head may since have been refitted on these rows, so use its scores from before."""
         if recipe.held_out and not batch_idx:
-            scores, labels = (recipe.held_out[key].to(self.device) for key in ("scores", "labels"))
-            self.evaluation.update(scores, labels)
+            found = recipe.held_out
+            scores = found["probabilities"].log() if recipe.fusion else found["scores"]
+            self.evaluation.update(scores.to(self.device), found["labels"].to(self.device))

@@ -7,6 +7,8 @@ from lightning_modules.staged import Staged
 from slicewise_core.checkpoints import check_format, check_version
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.sequences import unwrapped
+from slicewise_core.nn.fusion import Fusion
+from slicewise_core.nn.pooling import Pooling
 
 # Format 1 lacks these parameters, which only training uses.
 _TRAINING_ONLY = ("anchor", "network_output.weight", "network_output.bias")
@@ -19,7 +21,10 @@ class SavedRecipe(Staged):
         operating_point: A threshold that was chosen on the validation part, as plain data.
         temperature: Divides the scores into calibrated ones.
         refitted: Whether the validation part was trained on in the end.
-        held_out: That part's `scores` from before any refit, its `labels` and its `digest`.
+        held_out: That part's `scores` from before any refit, its `labels` and its `digest`; and
+            the `probabilities` of its slices and its `subjects`, as prediction would give them.
+        pooling: Turns a subject's slices into a verdict.
+        fusion: Adds the covariates, if the model has any.
     """
 
     kept = (*Staged.kept, "temperature", "refitted", "held_out", "operating_point")
@@ -31,6 +36,17 @@ class SavedRecipe(Staged):
         self.temperature = 1.0
         self.refitted = False
         self.held_out: dict[str, Any] | None = None
+        self.pooling = Pooling()
+        self.fusion: Fusion | None = None
+
+    def get_extra_state(self) -> dict[str, Any]:
+        fusion = self.fusion and self.fusion.to_plain()
+        return super().get_extra_state() | {"pooling": dict(vars(self.pooling)), "fusion": fusion}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self.pooling = Pooling(**state["pooling"])
+        self.fusion = state["fusion"] and Fusion.from_plain(state["fusion"])
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -12,6 +12,7 @@ from lightning_modules.stages import FitStage, Stage
 from slicewise_core.evaluation.blending import fit_blend
 from slicewise_core.features.base import Extractor
 from slicewise_core.nn.novelty import Novelty
+from slicewise_core.nn.pooling import Choice
 
 
 class Stack(Recipe):
@@ -19,14 +20,19 @@ class Stack(Recipe):
 
     Args:
         members: The recipes, by name.
+        pooling: How a subject's slices become a verdict; `auto` lets validation choose.
     """
 
     weights: Tensor
 
-    def __init__(self, members: dict[str, Any]) -> None:
+    def __init__(self, members: dict[str, Any], pooling: Choice = "auto") -> None:
         if not members or not all(isinstance(each, Recipe) for each in members.values()):
             raise ValueError("members must map names to recipes.")
-        super().__init__([each for member in members.values() for each in member.extractors])
+        super().__init__(
+            [each for member in members.values() for each in member.extractors], pooling
+        )
+        for member in members.values():
+            member.is_member = True
         self.names, self.listed = list(members), list(members.values())
         self.members = nn.ModuleList(self.listed)
         self._name_features()

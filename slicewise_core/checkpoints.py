@@ -12,7 +12,7 @@ from slicewise_core.errors import SlicewiseError
 from slicewise_core.files import atomic_path
 from slicewise_core.specs import Configurable, import_class
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KNOWN_PACKAGES = ("lightning_modules.", "slicewise_core.", "sklearn.")
 _LOSS_PACKAGES = ("torch.nn.", "kornia.losses.")
 
@@ -46,7 +46,9 @@ def read_checkpoint(path: Path | IO[bytes]) -> dict[str, Any]:
     """Read a checkpoint of any released format, and return it in the present one."""
     content = load_tensors(path)
     check_format(content, str(path))
-    return _from_format_1(content) if content["format_version"] == 1 else content
+    for migrate in (_from_format_1, _from_format_2)[content["format_version"] - 1 :]:
+        content = migrate(content)
+    return content
 
 
 def check_format(content: Any, name: str = "The checkpoint") -> None:
@@ -70,10 +72,7 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
         "held_out": None,
     }
     finished |= {"sequences": [], "operating_point": None}
-    state = {
-        key: value | finished if isinstance(value, dict) and "temperature" in value else value
-        for key, value in content["state_dict"].items()
-    }
+    state = _with_recipe_state(content, finished)
     added: dict[str, Any] = {
         "format_version": 2,
         "extractor_versions": {},
@@ -82,6 +81,20 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
     }
     added["sequences"] = []
     return content | added | {"state_dict": state, "pytorch-lightning_version": "2.6.0"}
+
+
+def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 had no covariates, and took a subject's mean, which is the default pooling."""
+    state = _with_recipe_state(content, {"pooling": {}, "fusion": None})
+    return content | {"format_version": 3, "state_dict": state}
+
+
+def _with_recipe_state(content: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
+    """Return the weights, with more in the extra state of the recipe and of each member."""
+    return {
+        key: value | added if isinstance(value, dict) and "temperature" in value else value
+        for key, value in content["state_dict"].items()
+    }
 
 
 def check_version(content: dict[str, Any], extractor: Any) -> None:

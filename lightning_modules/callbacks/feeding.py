@@ -12,6 +12,7 @@ from datamodules import SliceDataModule
 from datamodules.loaders import BatchPlan
 from datamodules.parts import LoaderPart, SlicePart, TrainingData
 from lightning_modules.checkpointed import CheckpointFiles
+from lightning_modules.patients import encoded
 from lightning_modules.stages import Stage
 from slicewise_core.data.options import ReadOptions
 from slicewise_core.errors import SlicewiseError
@@ -42,7 +43,8 @@ class Feeding(Callback):
             _read_as_in_training(datamodule, recipe)
 
         def features(part: SlicePart) -> torch.Tensor:
-            return part.examples(recipe.extractors).features
+            images = part.examples(recipe.extractors).features
+            return torch.cat([images, encoded(recipe.covariates, part.covariates)], 1)
 
         datamodule.plan_batches(BatchPlan(features, _ROWS_PER_STEP, recipe.classes))
         if trainer.state.fn == "validate" and recipe.refitted and recipe.held_out:

@@ -30,7 +30,7 @@ def with_interval(value: float, interval: Sequence[float] | None) -> str:
 def print_run(metrics: dict[str, Any], out: str | Path) -> None:
     """Print a run's warnings, then its scores, then how they were made."""
     from slicewise_core import distributed
-    from slicewise_core.report.cautions import cautions
+    from slicewise_core.report.cautions import cautions, describe_pooling
 
     if distributed.rank():
         return
@@ -39,18 +39,22 @@ def print_run(metrics: dict[str, Any], out: str | Path) -> None:
     for name, text in metrics.get("about", {}).items():
         print(f"{name}: {text}")
     subjects, as_given = metrics.get("subjects", {}), metrics.get("as_given")
-    units = {"slices": metrics, "groups" if subjects.get("n_inferred") else "subjects": subjects}
+    rows = f"{metrics.get('row', 'slice')}s"
+    units = {rows: metrics, "groups" if subjects.get("n_inferred") else "subjects": subjects}
     clear = " without the leak" if as_given else ""
     parts = {f"{name}{clear}": part for name, part in units.items()}
     if metrics["accuracy"] is not None:
-        _print_scores(parts | {"slices as given": as_given})
+        _print_scores(parts | {f"{rows} as given": as_given})
+        _print_inputs(metrics)
         _print_operating_point(units)
     elif as_given:
         leaky = with_interval(as_given["accuracy"], None)
         print(f"With the leak, accuracy is {leaky}. That need not hold on new patients.")
     elif validation := metrics.get("validation"):
         print(f"No test part. Validation accuracy: {with_interval(validation['accuracy'], None)}")
-    for line in filter(None, (subjects.get("note"), *metrics.get("method", ()))):
+    for line in filter(
+        None, (subjects.get("note"), describe_pooling(metrics), *metrics.get("method", ()))
+    ):
         print(line)
     print(f"Report: {Path(out, 'report.html')}")
 
@@ -72,9 +76,22 @@ def _print_scores(parts: dict[str, Any]) -> None:
     print_table(headings, rows)
 
 
+def _print_inputs(metrics: dict[str, Any]) -> None:
+    from slicewise_core.report.page import decimal
+    from slicewise_core.report.tables import by_inputs
+
+    key = "balanced_accuracy"
+    rows = [
+        (name, with_interval(part[key], part["intervals"][key]), decimal(part["roc_auc"]))
+        for name, part in by_inputs(metrics).items()
+    ]
+    if rows:
+        print_table(("Inputs", "Balanced accuracy", "ROC AUC"), rows)
+
+
 def _print_operating_point(units: dict[str, Any]) -> None:
     points = {name: part.get("operating_point") for name, part in units.items()}
-    if not (point := points["slices"]):
+    if not (point := next(iter(points.values()))):
         return
     print(
         f"At a threshold set on validation data for {100 * point['level']:g}% {point['target']}, "

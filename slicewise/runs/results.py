@@ -43,6 +43,7 @@ def finish_run(
         slices: The slices that the predictions' index counts.
         histories: Each fold's `Recipe.history`, or a lone model's under "".
     """
+    metrics = metrics | {"row": "volume" if slices.options.volumes else "slice"}
     staging, config = folder.staging, to_yaml(tracker.config)
     write_text(staging / "config.yaml", config)
     _write_predictions(staging, scored, metrics)
@@ -80,7 +81,10 @@ def _write_predictions(folder: Path, scored: Scored | None, metrics: dict[str, A
         return write_csv(folder / "predictions.csv", pd.DataFrame(columns=columns))
     write_csv(folder / "predictions.csv", scored.predictions)
     if "subjects" in metrics.get("as_given", metrics):
-        write_csv(folder / "subjects.csv", pool_subjects(scored.predictions, classes))
+        write_csv(
+            folder / "subjects.csv",
+            pool_subjects(scored.predictions, classes, scored.negative_class),
+        )
 
 
 def split_table(
@@ -96,12 +100,17 @@ def validation_scores(recipe: Recipe) -> dict[str, float]:
     """Return what settings are chosen by: scores on the validation part, before any refit on it."""
     if not recipe.held_out:
         return {}
-    scores, labels = recipe.held_out["scores"].cpu(), recipe.held_out["labels"].cpu()
+    scores, labels = (
+        recipe.held_out["scores"].cpu() / recipe.temperature,
+        recipe.held_out["labels"].cpu(),
+    )
+    if recipe.fusion:
+        scores = recipe.held_out["probabilities"].log()
     truth, predicted = labels.numpy(), scores.argmax(1).numpy()
     return {
         "accuracy": float((truth == predicted).mean()),
         "balanced_accuracy": balanced_accuracy(truth, predicted),
-        "log_loss": float(cross_entropy(scores / recipe.temperature, labels)),
+        "log_loss": float(cross_entropy(scores, labels)),
     }
 
 

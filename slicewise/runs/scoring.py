@@ -9,8 +9,9 @@ import pandas as pd
 from torch import Tensor
 
 from datamodules import SliceDataModule
-from slicewise.runs.model import Model
+from slicewise.runs.model import COVARIATES_ALONE, IMAGES_ALONE, Model
 from slicewise_core.evaluation.metrics import OVERALL, evaluate
+from slicewise_core.evaluation.operating_point import find_negative_class
 
 _CHANGED_MIX = 0.1  # in a class's share of the slices
 
@@ -23,11 +24,15 @@ class Scored:
         predictions: With the column `leak_free`, the headline is on the rows that it marks.
         members: The predictions of each member of an ensemble.
         point: The model's operating point or, with a fold column, each fold's by name.
+        negative_class: The class that means "nothing found".
+        pooling: The `kind` and `description` of the model's pooling, or of each fold's.
     """
 
     predictions: pd.DataFrame
     members: dict[str, pd.DataFrame] = field(default_factory=dict)
     point: dict[str, Any] | None = None
+    negative_class: str | None = None
+    pooling: list[dict[str, str]] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -54,11 +59,15 @@ class Scored:
         truth = truth.assign(group=data.grouping.groups[rows], block=blocks[rows])
         if leak_free is not None:
             truth["leak_free"] = leak_free
-        members = model.predict_members(chosen, features)
+        predictions, members = model.predict_for_scoring(chosen, features, truth)
+        point, pooling = model.recipe.operating_point, model.recipe.pooling
+        given = point["negative_class"] if point else data.negative_class
         return cls(
-            model.predict_slices(chosen, features).join(truth).set_axis(rows),
-            {name: table.join(truth).set_axis(rows) for name, table in members.items()},
-            model.recipe.operating_point,
+            predictions.set_axis(rows),
+            {name: table.set_axis(rows) for name, table in members.items()},
+            point,
+            find_negative_class(model.classes, given),
+            [{"kind": pooling.kind, "description": pooling.describe()}],
         )
 
     @classmethod
@@ -75,7 +84,19 @@ class Scored:
                 for member in next(iter(folds.values())).members
             },
             {name: each.point for name, each in folds.items()},
+            next(iter(folds.values())).negative_class,
+            [rule for each in folds.values() for rule in each.pooling],
         )
+
+    def to_plain(self) -> dict[str, Any]:
+        members = {name: table.to_dict() for name, table in self.members.items()}
+        return vars(self) | {"predictions": self.predictions.to_dict(), "members": members}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Self:
+        members = {name: pd.DataFrame(table) for name, table in plain["members"].items()}
+        tables = {"predictions": pd.DataFrame(plain["predictions"]), "members": members}
+        return cls(**plain | tables)
 
     @property
     def headline(self) -> pd.DataFrame:
@@ -87,7 +108,13 @@ class Scored:
         """Score the rows that are free of leaks and, if there are others, all under `as_given`."""
 
         def score(table: pd.DataFrame, point: dict[str, Any] | None) -> dict[str, Any]:
-            return evaluate(table.reset_index(drop=True), classes, seed, operating_point=point)
+            return evaluate(
+                table.reset_index(drop=True),
+                classes,
+                seed,
+                operating_point=point,
+                negative_class=self.negative_class,
+            )
 
         headline = self.headline
         metrics: dict[str, Any] = dict.fromkeys(OVERALL) | {"classes": list(classes)}
@@ -95,8 +122,13 @@ class Scored:
             metrics = score(headline, self.point)
             for name, table in self.members.items():
                 scores = score(table.loc[headline.index], None)
-                kept = {key: scores[key] for key in (*OVERALL, "per_class", "intervals")}
-                metrics.setdefault("members", {})[name] = kept
+                if name in (IMAGES_ALONE, COVARIATES_ALONE):
+                    metrics.setdefault("inputs", {})[name] = scores
+                else:
+                    kept = {key: scores[key] for key in (*OVERALL, "per_class", "intervals")}
+                    metrics.setdefault("members", {})[name] = kept
+            if "subjects" in metrics:
+                metrics["subjects"]["pooling"] = self.pooling
         if len(headline) < len(self.predictions):
             metrics["as_given"] = score(self.predictions, self.point)
         return metrics

@@ -1,7 +1,9 @@
 """Giving a run's model its operating point."""
 
 from dataclasses import asdict
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from datamodules import SliceDataModule
@@ -32,15 +34,22 @@ def set_operating_point(job: Job, recipe: Recipe, data: SliceDataModule) -> None
     negative = negative_class_of(job)
     if negative is None or not recipe.held_out:
         return
-    rows, classes = data.split.val, recipe.classes
-    probabilities = (recipe.held_out["scores"].cpu() / recipe.temperature).softmax(1).numpy()
-    table = pd.DataFrame(probabilities, columns=probability_columns(classes)).assign(
-        prediction=[classes[number] for number in probabilities.argmax(axis=1)],
-        label=data.slices.table["label"].to_numpy()[rows],
-        subject=data.slices.table["subject"].to_numpy()[rows],
-        group=data.grouping.groups[rows],
+    held_out, classes = recipe.held_out, recipe.classes
+
+    def table(found: dict[str, Any], groups: Any) -> pd.DataFrame:
+        probabilities, names = found["probabilities"].numpy(), np.array(classes, dtype=object)
+        return pd.DataFrame(probabilities, columns=probability_columns(classes)).assign(
+            prediction=names[probabilities.argmax(axis=1)],
+            label=names[found["labels"].numpy()],
+            group=groups,
+        )
+
+    found = held_out.get("subjects")
+    subjects = table(found, found["owners"].numpy()) if found else pd.DataFrame()
+    slices = table(held_out, data.grouping.groups[data.split.val])
+    recipe.operating_point = choose_operating_point(
+        slices, classes, negative, subjects=subjects, **asdict(job.aim)
     )
-    recipe.operating_point = choose_operating_point(table, classes, negative, **asdict(job.aim))
 
 
 def threshold_notes(job: Job, points: list[dict | None]) -> list[str]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
 from lightning_modules import Recipe
 from slicewise.runs.config import ConfigSource, load_config
@@ -43,16 +42,12 @@ class Fold:
     slices_per_second: float
 
     def save(self, path: Path) -> None:
-        tables = [self.scored.predictions, *self.scored.members.values()]
-        plain = {"tables": [each.to_dict() for each in tables], "names": list(self.scored.members)}
-        save_tensors(path, vars(self) | {"scored": plain | {"point": self.scored.point}})
+        save_tensors(path, vars(self) | {"scored": self.scored.to_plain()})
 
     @classmethod
     def load(cls, path: Path) -> Self:
         content = load_tensors(path)
-        predictions, *tables = map(pd.DataFrame, content["scored"]["tables"])
-        members = dict(zip(content["scored"]["names"], tables, strict=True))
-        return cls(**content | {"scored": Scored(predictions, members, content["scored"]["point"])})
+        return cls(**content | {"scored": Scored.from_plain(content["scored"])})
 
 
 def crossval(

@@ -10,13 +10,10 @@ import pandas as pd
 
 from slicewise.runs.config import ConfigSource, load_config
 from slicewise.runs.inference import open_checkpoint
-from slicewise.runs.model import Model
 from slicewise.runs.opening import announce
 from slicewise.runs.targets import check_file_target, remove_pooled_table
 from slicewise.runs.thresholds import keep_aim
 from slicewise_core.data.slices import SliceSet
-from slicewise_core.evaluation.operating_point import flag
-from slicewise_core.evaluation.subjects import pool_subjects
 from slicewise_core.features.prefetch import Prefetch
 from slicewise_core.files import TABLE_SUFFIXES, write_table
 
@@ -68,11 +65,12 @@ def predict(
 
     with job.on_every_device(read):
         slices = read()
-        table = model.predict_slices(slices)
-        subjects = slices.table["subject"]
-        if (subjects != "").any():
-            table["subject"] = subjects
-        pooled = _by_subject(model, slices, table)
+        table, subjects = model.predict_patients(slices)
+        pooled = subjects if len(subjects) < len(table) or model.read.volumes else None
+        if pooled is None:
+            table = table.drop(columns=["weight", "deciding"])
+            if (slices.table["subject"] == "").all():
+                table = table.drop(columns="subject")
         if slices.failures:
             bad = pd.DataFrame(slices.failures, columns=["path", "error"]).assign(slice=0)
             table = pd.concat([table, bad], ignore_index=True)
@@ -82,17 +80,3 @@ def predict(
             if pooled is not None:
                 write_table(per_subject, pooled)
     return table
-
-
-def _by_subject(model: Model, slices: SliceSet, table: pd.DataFrame) -> pd.DataFrame | None:
-    """Pool the slices of each subject, and of each volume without an ID, if any has several."""
-    rows = slices.table
-    table = table.assign(group=rows["scan"])
-    owners = rows["subject"].where(rows["subject"] != "", rows["scan"])
-    shown = ~rows["blank"]  # A volume's empty ends would outvote its middle.
-    if not owners[owners != ""].duplicated().any() or not shown.any():
-        return None
-    pooled = pool_subjects(table[shown], model.classes).drop(columns="group")
-    if "subjects" in (point := model.recipe.operating_point or {}):
-        pooled["flagged"] = flag(pooled, model.classes, point, "subjects")
-    return pooled

@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pandas as pd
 
-_MAX_LEVELS = 50
+from slicewise_core.data.covariates import MOST_LEVELS, tidy_cells, to_numbers
+
 # Numbers with no more distinct values than this may be codes, such as those of sites.
 _MAX_CODES = 20
-_MISSING = ("", "na", "n/a", "nan", "none", "null", "unknown", "-", "?")
 _PATH = r"[/\\].*\.[A-Za-z]\w*$|\.(?i:nii|gz|dcm|nrrd|mha|png|jpe?g|tiff?|npy)$"
 _ID_WORDS = "no|nr|number|index|idx|row|unnamed|mrn|accession|case|subject|patient|group|block"
 _ID_NAME = re.compile(rf"id$|(\b|_)({_ID_WORDS})(\b|_)|^\W*$", re.IGNORECASE)
@@ -21,8 +21,7 @@ def encode_covariates(covariates: pd.DataFrame, groups: np.ndarray) -> dict[str,
     """
     encoded = {}
     for name, column in covariates.reset_index(drop=True).items():
-        cells = column.astype(str).str.strip().str.casefold()
-        cells = cells.mask(cells.isin(_MISSING), "")
+        cells = tidy_cells(column)
         if cells.nunique() > 1 and not _names_rows(str(name), cells, groups):
             encoded[str(name)] = _encode(cells, groups)
     return {name: features for name, features in encoded.items() if features.size}
@@ -38,7 +37,7 @@ def _names_rows(name: str, cells: pd.Series, groups: np.ndarray) -> bool:
 
 
 def _encode(cells: pd.Series, groups: np.ndarray) -> np.ndarray:
-    numbers = pd.to_numeric(cells.str.replace(",", "."), errors="coerce")
+    numbers = to_numbers(cells)
     is_numeric = numbers.notna().sum() > 0.8 * (cells != "").sum()
     features = []
     if is_numeric:
@@ -48,6 +47,6 @@ def _encode(cells: pd.Series, groups: np.ndarray) -> np.ndarray:
         if numbers.nunique() > _MAX_CODES:
             cells = cells.where(numbers.isna(), "a number")
     # A value that one group alone has says nothing about another.
-    counts = pd.Series(groups).groupby(cells).nunique().nlargest(_MAX_LEVELS)
+    counts = pd.Series(groups).groupby(cells).nunique().nlargest(MOST_LEVELS)
     features += [2 * (cells == level) for level in counts.index[counts > 1]]
     return np.array(features, dtype=np.float64).T

@@ -9,12 +9,21 @@ import numpy as np
 import pandas as pd
 
 from slicewise_core.evaluation.intervals import Estimate, estimate
-from slicewise_core.evaluation.operating_point import Unit, score_operating_point
+from slicewise_core.evaluation.operating_point import (
+    Unit,
+    find_negative_class,
+    score_operating_point,
+)
 from slicewise_core.evaluation.outcomes import Outcomes
 from slicewise_core.evaluation.paired import paired_test
 from slicewise_core.evaluation.ranking import pair_auc
 from slicewise_core.evaluation.scores import all_scores, confusion_matrix
-from slicewise_core.evaluation.subjects import is_representative, pool_subjects, subject_keys
+from slicewise_core.evaluation.subjects import (
+    is_representative,
+    judged,
+    pool_subjects,
+    subject_keys,
+)
 
 __all__ = ["evaluate", "paired_test", "pool_subjects"]
 
@@ -27,6 +36,7 @@ def evaluate(
     seed: int = 0,
     *,
     operating_point: dict[str, Any] | None = None,
+    negative_class: str | None = None,
 ) -> dict[str, Any]:
     """Score predictions by slice, by fold and by subject, each with 95% intervals.
 
@@ -37,6 +47,8 @@ def evaluate(
         seed: Fixes the intervals of log loss and calibration error.
         operating_point: What `choose_operating_point` gave on validation data; with a fold column,
             one for each fold by name.
+        negative_class: The class that means "nothing found", unless it has a usual name. A subject
+            with slices of it and of one other class has the other.
 
     Returns:
         Plain values ready for JSON, with None where undefined. docs/evaluation.md has the layout.
@@ -58,18 +70,34 @@ def evaluate(
         }
     keys = subject_keys(predictions)
     if not keys["inferred"].all() or metrics["n_groups"] < len(predictions):
-        pooled = pool_subjects(predictions, classes)
-        is_scored = not pooled.empty and is_representative(predictions)
-        n_left_out = len(keys.drop_duplicates()) - len(pooled)
+        negative = find_negative_class(classes, negative_class)
+        labelled = pool_subjects(predictions, classes, negative)
+        pooled, is_fair = judged(labelled), is_representative(predictions, negative)
+        n_left_out = len(keys.drop_duplicates()) - len(labelled)
         noun = "group" if keys["inferred"].any() else "subject"
+        notes = [
+            _left_out_note(n_left_out, len(labelled), noun, is_fair and len(labelled) > 0),
+            _no_verdict_note(len(labelled) - len(pooled), len(labelled), noun),
+        ]
         metrics["subjects"] = {
-            **(score(pooled, "subjects") if is_scored else dict.fromkeys(OVERALL)),
+            **(score(pooled, "subjects") if is_fair and len(pooled) else dict.fromkeys(OVERALL)),
             "n_subjects": len(pooled),
             "n_inferred": int(pooled["inferred"].sum()),
             "n_left_out": n_left_out,
-            "note": _left_out_note(n_left_out, len(pooled), noun, is_scored),
+            "n_no_verdict": len(labelled) - len(pooled),
+            "negative_class": negative,
+            "note": " ".join(filter(None, notes)) or None,
         }
     return metrics
+
+
+def _no_verdict_note(count: int, total: int, noun: str) -> str | None:
+    if not count:
+        return None
+    return (
+        f"{count:,} of {total:,} {noun}s got no verdict, for being too unlike the training data, "
+        f"and {'is' if count == 1 else 'are'} not in the score by {noun}."
+    )
 
 
 def _left_out_note(n_left_out: int, n_kept: int, noun: str, is_scored: bool) -> str | None:

@@ -12,7 +12,7 @@ import pandas as pd
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.intervals import estimate
 from slicewise_core.evaluation.outcomes import Outcomes, probability_columns
-from slicewise_core.evaluation.subjects import is_representative, pool_subjects
+from slicewise_core.evaluation.subjects import is_representative, judged, pool_subjects
 
 Target = Literal["specificity", "sensitivity"]
 Unit = Literal["slices", "subjects"]
@@ -70,11 +70,12 @@ def choose_operating_point(
     *,
     target: Target = "specificity",
     level: float = 0.95,
+    subjects: pd.DataFrame | None = None,
 ) -> OperatingPoint | None:
     """Choose the threshold at which new slices should reach `level` of specificity or sensitivity.
 
     A slice is flagged when the probabilities of all but the negative class sum to more than the
-    threshold. Subjects get a threshold of their own, since their means lie on another scale.
+    threshold. Subjects get a threshold of their own, since their verdicts lie on another scale.
 
     Args:
         validation: Held-out predictions, with the columns that `evaluate` takes.
@@ -82,6 +83,7 @@ def choose_operating_point(
         negative_class: The class that means "nothing found".
         target: The score to hold at `level`.
         level: A fraction between 0 and 1.
+        subjects: The same columns for held-out subjects; by default pooled from `validation`.
 
     Returns:
         Plain values, fit for a checkpoint: the last three arguments, and under `slices` and, where
@@ -93,9 +95,11 @@ def choose_operating_point(
     point: OperatingPoint = {"negative_class": negative_class, **asdict(Aim(target, level))}
     if validation.empty:
         return None
+    if subjects is None and is_representative(validation, negative_class):
+        subjects = judged(pool_subjects(validation, classes, negative_class))
     tables = {"slices": validation}
-    if is_representative(validation):
-        tables["subjects"] = pool_subjects(validation, classes)
+    if subjects is not None and not subjects.empty:
+        tables["subjects"] = subjects
     for unit, table in tables.items():
         outcomes = Outcomes.from_table(table, classes)
         scores = _suspicion(table, classes, negative_class)

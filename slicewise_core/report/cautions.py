@@ -1,5 +1,6 @@
 """What a run's metrics say that should be read before its score."""
 
+from collections import Counter
 from typing import Any
 
 from slicewise_core.audit.probes import Score, imageless_scores, worst_shortcuts
@@ -18,9 +19,10 @@ def cautions(metrics: dict[str, Any]) -> list[str]:
     sentences = []
     scored = metrics if "n_slices" in metrics else metrics.get("as_given", {})
     unfamiliar, count = scored.get("n_unfamiliar", 0), scored.get("n_slices", 0)
+    row = metrics.get("row", "slice")
     if unfamiliar > 1 and unfamiliar >= _MANY_UNFAMILIAR * count:
         sentences.append(
-            f"{unfamiliar / count:.0%} of the scored slices ({unfamiliar:,} of "
+            f"{unfamiliar / count:.0%} of the scored {row}s ({unfamiliar:,} of "
             f"{count:,}) are unfamiliar: blank, or unlike the training data. Check "
             "that the sequence, plane and preparation are those that the model learned from."
         )
@@ -37,6 +39,19 @@ def cautions(metrics: dict[str, Any]) -> list[str]:
             "clue instead of the disease."
         )
     return sentences
+
+
+def describe_pooling(metrics: dict[str, Any]) -> str:
+    """Say how verdicts were reached, if any subject has several slices. Folds can differ."""
+    subjects = metrics.get("subjects", {})
+    rules = subjects.get("pooling", [])
+    if not rules or subjects["n_subjects"] + subjects["n_no_verdict"] == metrics["n_slices"]:
+        return ""
+    if len(rules) == 1:
+        return rules[0]["description"]
+    counts = Counter(rule["kind"] for rule in rules)
+    chosen = ", ".join(f"{kind} in {count}" for kind, count in counts.most_common())
+    return f"Slices are pooled into a verdict by each fold's own rule: {chosen}."
 
 
 def baselines(metrics: dict[str, Any]) -> dict[str, Score]:

@@ -16,7 +16,7 @@ EXPORT_FOLDERS = ("figures", "tables")
 _NAMES = re.compile(
     r"figures/(roc_curves(_by_subject|_by_group)?|reliability_diagram|accuracy_against_the_share_kept"
     r"|(slices|subjects)_confusion|training_\w+)\.svg"
-    r"|tables/(scores|folds|members|operating_point|without_images"
+    r"|tables/(scores|folds|members|inputs|operating_point|without_images"
     r"|(slices|subjects)_(by_class|confusion|pairwise_auc))\.csv"
 )
 

@@ -9,12 +9,13 @@ import pandas as pd
 
 from slicewise_core.audit.probes import is_shortcut
 from slicewise_core.evaluation.outcomes import Outcomes
-from slicewise_core.evaluation.subjects import pool_subjects
+from slicewise_core.evaluation.subjects import judged, pool_subjects
 from slicewise_core.files import write_text
-from slicewise_core.report.cautions import baselines, cautions
+from slicewise_core.report.cautions import baselines, cautions, describe_pooling
 from slicewise_core.report.exports import write_exports
 from slicewise_core.report.page import render, thumbnail_uri
 from slicewise_core.report.plots import coverage_plot, reliability_plot, roc_plot, training_plots
+from slicewise_core.report.tables import by_inputs
 
 MISTAKES_SHOWN = 12
 _MISTAKES_PER_GROUP = 2
@@ -64,7 +65,8 @@ def write_run_report(
     ]
     subject_plots, training = [], training_plots(history)
     if (subjects := metrics.get("subjects", {})).get("roc_auc") is not None:
-        pooled = Outcomes.from_table(pool_subjects(predictions, classes), classes)
+        table = judged(pool_subjects(predictions, classes, subjects.get("negative_class")))
+        pooled = Outcomes.from_table(table, classes)
         heading = f"ROC curves by {'group' if subjects['n_inferred'] else 'subject'}"
         subject_plots = [roc_plot(pooled, classes, subjects["per_class"], heading)]
     page = render(
@@ -75,6 +77,9 @@ def write_run_report(
         classes=classes,
         notes=list(dict.fromkeys([*cautions(metrics), *notes])),
         method=method,
+        row=metrics.get("row", "slice"),
+        pooling=describe_pooling(metrics),
+        inputs=by_inputs(metrics),
         findings=findings,
         baselines=[(name, score, is_shortcut(score)) for name, score in baselines(metrics).items()],
         plots=plots,

@@ -34,6 +34,7 @@ def run_tables(metrics: dict[str, Any]) -> dict[str, pd.DataFrame]:
         "scores": [_overall("scored_on", name, part) for name, part in parts.items()],
         "folds": [_overall("fold", name, fold) for name, fold in metrics.get("folds", {}).items()],
         "members": [_overall("member", *member) for member in metrics.get("members", {}).items()],
+        "inputs": [_overall("inputs", *each) for each in by_inputs(metrics).items()],
         "operating_point": [
             _operating_point(name, part["operating_point"])
             for name, part in units.items()
@@ -49,6 +50,12 @@ def run_tables(metrics: dict[str, Any]) -> dict[str, pd.DataFrame]:
     for unit, part in units.items():
         tables |= {f"{unit}_{name}": table for name, table in _class_tables(part).items()}
     return tables
+
+
+def by_inputs(metrics: Metrics) -> dict[str, Metrics]:
+    """The scores of images alone, covariates alone and both; by subject where there are such."""
+    parts = {**metrics["inputs"], "both": metrics} if "inputs" in metrics else {}
+    return _scored({name: each.get("subjects") for name, each in parts.items()}) or parts
 
 
 def _scored(parts: Mapping[str, Metrics | None]) -> dict[str, Metrics]:

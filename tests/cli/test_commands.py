@@ -47,7 +47,7 @@ def test_the_run_folder_is_whole_and_agrees_with_itself(fesae_run, phantoms):
     assert metrics["balanced_accuracy"] == pytest.approx(oracle.balanced_accuracy_score(*pair))
     assert metrics["accuracy"] > 0.7
     checkpoint = torch.load(fesae_run / "model.ckpt", weights_only=True)
-    assert (checkpoint["format_version"], checkpoint["classes"]) == (2, list(CLASSES))
+    assert (checkpoint["format_version"], checkpoint["classes"]) == (3, list(CLASSES))
 
 
 def test_config_yaml_repeats_the_run(run, fesae_run, tmp_path):

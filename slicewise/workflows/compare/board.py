@@ -126,7 +126,13 @@ def _on_common_slices(runs: dict[str, Run]) -> tuple[dict[str, pd.DataFrame], li
 
 
 def _row(name: str, run: Run, table: pd.DataFrame) -> dict[str, Any]:
-    scores = leaderboard_scores(evaluate(table.reset_index(drop=True), run.metrics["classes"]))
+    classes, negative = (
+        run.metrics["classes"],
+        run.metrics.get("subjects", {}).get("negative_class"),
+    )
+    scores = leaderboard_scores(
+        evaluate(table.reset_index(drop=True), classes, negative_class=negative)
+    )
     row = {"recipe": name, "error": "", **scores, **{key: run.metrics.get(key) for key in _TIMES}}
     if len(table) < len(given := run.predictions):
         row["as_given_accuracy"] = (given["label"] == given["prediction"]).mean()

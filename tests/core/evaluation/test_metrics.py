@@ -149,7 +149,7 @@ def test_auc_over_folds_does_not_mix_their_scales():
 
 @pytest.mark.parametrize("mixed", ["most", "the rare class"])
 def test_an_unrepresentative_remainder_of_subjects_is_not_scored(mixed):
-    table = scored(groups=22).assign(label="NC", subject=lambda table: table.group)
+    table = scored(groups=22).assign(label="MCI", subject=lambda table: table.group)
     n_mixed = 21 if mixed == "most" else 2
     table.loc[np.arange(n_mixed) * 3, "label"] = "AD"
     subjects = evaluate(table, CLASSES)["subjects"]
@@ -179,13 +179,20 @@ def test_folds_are_scored_apart_in_natural_order():
 def test_subjects_pool_means_and_leave_out_varying_labels():
     table = scored()
     table["subject"] = table.group.where(table.index < 60, "")
-    table.loc[0:1, "label"] = ["AD", "NC"]
+    table.loc[0:1, "label"] = ["AD", "MCI"]
     kept = table[3:].groupby("group")
     means = kept[COLUMNS].mean()
     expected = overall_by_scikit_learn(kept.label.first(), means.idxmax(axis=1).str[2:], means)
     counts = {"n_subjects": 39, "n_left_out": 1, "n_inferred": 20}
     assert_holds(evaluate(table, CLASSES)["subjects"], expected | counts)
     assert "leaves out 1 of 40 groups" in evaluate(table, CLASSES)["subjects"]["note"]
+
+
+def test_a_subject_with_any_lesion_slice_has_that_lesion():
+    table = scored(groups=3).assign(label=["NC", "AD", "NC", *["NC"] * 3, "MCI", "NC", "NC"])
+    assert pool_subjects(table, CLASSES, "NC").label.tolist() == ["AD", "NC", "MCI"]
+    subjects = evaluate(table, CLASSES)["subjects"]
+    assert (subjects["n_subjects"], subjects["n_left_out"], subjects["note"]) == (3, 0, None)
 
 
 def test_subjects_that_share_a_group_are_resampled_together():

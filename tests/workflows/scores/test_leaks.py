@@ -154,10 +154,11 @@ def test_three_missed_tumours_cap_the_balanced_accuracy(scored, fesae_run, tmp_p
 
 
 def test_no_score_on_a_few_subjects_stands_for_many(scored, listed):
-    table, head, level = listed
-    mixed = table["label"].where((level > 0) | (head == 0), "normal")
+    table, _, level = listed
+    other = np.where(table["label"] == "stroke", "tumour", "stroke")
+    mixed = table["label"].where((level > 0) | (table["label"] == "normal"), other)
     _, printed, _ = scored("crossval", table.assign(label=mixed), "--data.folds", 2)
-    assert "no score by subject: 27 of 40" in printed and not re.search(r"subjects +\d", printed)
+    assert "no score by subject: 30 of 40" in printed and not re.search(r"subjects +\d", printed)
 
 
 def test_unfamiliar_slices_are_the_first_thing_said_of_a_score(scored, fesae_run, tmp_path):
@@ -173,7 +174,7 @@ def test_a_sound_split_is_described_without_a_warning(scored, phantoms):
     metrics, printed, out = scored("fit", phantoms)
     page = (out / "report.html").read_text(encoding="utf-8")
     assert metrics["notes"] == [] and "as_given" not in metrics
-    assert page.index("<h2>Scores</h2>") < page.index("keeps each subject ID on one side")
+    assert page.index("<h2>Scores by slice</h2>") < page.index("keeps each subject ID on one side")
     assert printed.index("Scored on") < printed.index("keeps each subject ID on one side")
 
 

@@ -72,4 +72,5 @@ def test_volumes_without_an_id_are_pooled_and_marked_inferred(fesae_run, tmp_pat
     table = slicewise.predict(fesae_run / "model.ckpt", scans, out=tmp_path / "p.csv")
     pooled = pd.read_csv(tmp_path / "p.subjects.csv").set_index("subject")
     assert list(pooled.index) == ["normal.nii", "tumour.nii"] and pooled["inferred"].all()
-    np.testing.assert_allclose(pooled["p_tumour"], table.groupby("path")["p_tumour"].mean(), 1e-5)
+    assert list(pooled["prediction"]) == ["normal", "tumour"]
+    np.testing.assert_allclose(table.groupby("path")["weight"].sum(), 1, 1e-5)

@@ -1,0 +1,1 @@
+"""Fitting what turns slices into patients: pooling, attention and covariates."""

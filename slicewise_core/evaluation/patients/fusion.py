@@ -1,0 +1,84 @@
+"""Fitting a model of the covariates, alone and beside the images."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from slicewise_core.data.covariates import Covariate
+from slicewise_core.evaluation.patients.fitting import balanced, minimise, summed_log_loss
+from slicewise_core.nn.fusion import Fusion
+
+_PENALTIES = (100.0, 10.0, 1.0, 0.1)
+_FOLDS = 4
+_PULL = 2.0  # Towards the plain sum of the two models' logits.
+
+
+class Patients(NamedTuple):
+    """(N, C) encoded covariates, (N,) class numbers, and (N,) numbers of the rows' subjects."""
+
+    inputs: Tensor
+    labels: Tensor
+    owners: Tensor
+
+    @property
+    def weights(self) -> Tensor:
+        """Each subject counts once, whatever its number of slices."""
+        return 1 / self.owners.bincount()[self.owners]
+
+
+def fit_fusion(
+    covariates: list[Covariate],
+    n_classes: int,
+    train: Patients,
+    held_out: Patients | None = None,
+    logits: Tensor | None = None,
+) -> Fusion:
+    """Fit a logistic regression on the covariates, and then its blend with the images.
+
+    Adding their logits is right where the two are independent. Held-out rows correct that sum for
+    what they share, as age and atrophy do.
+
+    Args:
+        covariates: How the inputs were made.
+        n_classes: The number of classes.
+        train: What the regression learns from.
+        held_out: Rows that the image model did not learn from.
+        logits: Its calibrated logits for those.
+    """
+    apart = _regression(train, n_classes)
+    if held_out is None or logits is None:
+        return Fusion(covariates, 1.0, apart, apart)
+    inputs, weights = _with_ones(held_out.inputs), held_out.weights
+    logits = logits.log_softmax(1).clamp(min=-20)
+
+    def loss(change: Tensor) -> Tensor:
+        both = change[0].exp() * logits + inputs @ (apart + change[1:].view_as(apart))
+        return summed_log_loss(both, held_out.labels, weights) + _PULL * change.square().sum()
+
+    change = minimise(loss, torch.zeros(1 + apart.numel()))
+    return Fusion(covariates, float(change[0].exp()), apart + change[1:].view_as(apart), apart)
+
+
+def _regression(patients: Patients, n_classes: int) -> Tensor:
+    """With balanced classes, so that a sum counts the classes' shares once. Folds pick the L2."""
+    inputs, labels = _with_ones(patients.inputs), patients.labels
+    weights = balanced(labels, patients.weights)
+    folds = patients.owners.unique(return_inverse=True)[1] % _FOLDS
+
+    def fit(penalty: float, weights: Tensor) -> Tensor:
+        def loss(layer: Tensor) -> Tensor:
+            misfit = summed_log_loss(inputs @ layer, labels, weights)
+            return misfit + penalty * layer[:-1].square().sum() + layer[-1].square().sum()
+
+        return minimise(loss, torch.zeros(inputs.shape[1], n_classes))
+
+    def held_out_loss(penalty: float) -> float:
+        layers = ((fit(penalty, weights * (folds != n)), folds == n) for n in range(_FOLDS))
+        return sum(float(summed_log_loss(inputs @ w, labels, weights * held)) for w, held in layers)
+
+    return fit(min(_PENALTIES, key=held_out_loss), weights)
+
+
+def _with_ones(inputs: Tensor) -> Tensor:
+    return torch.nn.functional.pad(inputs, (0, 1), value=1.0)
