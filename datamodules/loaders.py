@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, SequentialSampler
 
+from datamodules.masks import MaskedSlices
 from datamodules.parts import SlicePart
 from datamodules.spill import DiskRows
 from slicewise_core import distributed
@@ -27,7 +28,7 @@ class BatchPlan:
             the same order.
     """
 
-    inputs: Callable[[SlicePart], Tensor | DiskRows] | None = None
+    inputs: Callable[[SlicePart], Tensor | DiskRows | MaskedSlices] | None = None
     batch_size: int | None = 32
     classes: Sequence[str] = ()
     first_epoch: int | None = 0
@@ -63,11 +64,14 @@ class BatchRows(DistributedSampler, SequentialSampler):
         rows: How many rows there are.
         plan: Gives the batch size.
         seed: With one, the order follows from it and the epoch alone, so a resumed run repeats it.
+        weights: With a seed too, an epoch is `rows` draws by these, and not each row once.
     """
 
-    def __init__(self, rows: int, plan: BatchPlan, seed: int | None) -> None:
+    def __init__(
+        self, rows: int, plan: BatchPlan, seed: int | None, weights: Tensor | None = None
+    ) -> None:
         super().__init__(range(rows), distributed.world_size(), distributed.rank())  # type: ignore[arg-type]
-        self.rows, self.plan, self.shuffle_seed = rows, plan, seed
+        self.rows, self.plan, self.shuffle_seed, self.weights = rows, plan, seed, weights
 
     def __len__(self) -> int:
         count = math.ceil(self.rows / (self.plan.batch_size or self.rows))
@@ -81,7 +85,11 @@ class BatchRows(DistributedSampler, SequentialSampler):
         if self.shuffle_seed is not None:
             first = self.plan.first_epoch
             seed = epoch_seed(self.shuffle_seed, 0 if first is None else self.epoch - first)
-            order = torch.randperm(self.rows, generator=torch.Generator().manual_seed(seed))
+            generator = torch.Generator().manual_seed(seed)
+            if self.weights is None:
+                order = torch.randperm(self.rows, generator=generator)
+            else:
+                order = self.weights.multinomial(self.rows, replacement=True, generator=generator)
         for batch in order.tensor_split(len(self)):
             yield batch[self.rank :: self.num_replicas]
 
@@ -100,10 +108,17 @@ def make_loader(part: SlicePart, plan: BatchPlan, seed: int | None = None) -> Da
         seed: Shuffles them.
     """
     inputs = plan.inputs(part) if plan.inputs else part.pixels(View(), lambda pixels: pixels)
+    batches: Dataset
+    if isinstance(inputs, MaskedSlices):
+        count = len(inputs) if seed is None else inputs.draws
+        batches, sampler = inputs, BatchRows(count, plan, seed, inputs.weights())
+    else:
+        batches = _Batches(inputs, part.labels, is_ready=plan.inputs is not None)
+        sampler = BatchRows(len(part.labels), plan, seed)
     return DataLoader(
-        _Batches(inputs, part.labels, is_ready=plan.inputs is not None),
+        batches,
         batch_size=None,
-        sampler=BatchRows(len(part.labels), plan, seed),
+        sampler=sampler,
         pin_memory=part.device.type == "cuda" and inputs.is_cpu,
         # Without a generator of its own, a loader draws from the global one whenever it restarts.
         generator=torch.Generator(),

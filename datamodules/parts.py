@@ -1,6 +1,5 @@
 """The parts of a data set as a recipe gets them, from our datamodule or from a user's loader."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,9 +11,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from datamodules.spill import DiskRows
+from datamodules.spill import DiskRows, byte_rows
 from slicewise_core import distributed
-from slicewise_core.data.cache import Cache, digest
+from slicewise_core.data.cache import digest
 from slicewise_core.data.options import ReadOptions, View
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError
@@ -26,7 +25,7 @@ from slicewise_core.nn.modes import evaluating
 
 _BY_ROW = ("labels", "groups", "owners")
 _ROWS_PER_STEP = 2048
-_MOST_BYTES = 2**30  # Larger inputs stay off the device, and larger pixels out of memory.
+_MOST_BYTES = 2**30  # Larger inputs stay off the device.
 
 
 class Examples(NamedTuple):
@@ -132,9 +131,7 @@ class SlicePart(Part):
             arrays = [each for each in (batch.pixels, batch.masks) if each is not None]
             done = preprocess(*(torch.from_numpy(each).to(self.device) for each in arrays)).cpu()
             if pixels is None:
-                shape = len(self.rows), *done.shape[1:]
-                is_small = math.prod(shape) < _MOST_BYTES
-                pixels = done.new_empty(shape) if is_small else DiskRows(shape, Cache().folder)
+                pixels = byte_rows((len(self.rows), *done.shape[1:]))
             pixels[batch.rows] = done
         return pixels
 

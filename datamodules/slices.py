@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from datamodules.loaders import BatchPlan, make_loader
+from datamodules.masks import with_masks
 from datamodules.parts import SlicePart, TrainingData
 from slicewise_core import distributed
 from slicewise_core.data.covariates import Covariate
@@ -89,7 +90,7 @@ class SliceDataModule(Configurable, LightningDataModule):
         self.source, self.read, self.classes = source, read, classes
         self.grouped, self.folds = grouped, folds
         self.test_fraction, self.val_fraction = test_fraction, val_fraction
-        self.device = default_device()
+        self.device, self.masks_only = default_device(), False
         self.plan_batches(BatchPlan())
 
     @cached_property
@@ -98,7 +99,10 @@ class SliceDataModule(Configurable, LightningDataModule):
 
     @cached_property
     def slices(self) -> SliceSet:
-        slices = self.source_options.open(labelled=True, listener=self.listener)
+        slices = self._chosen(self.source_options.open(not self.masks_only, self.listener))
+        return with_masks(slices, self.folds) if self.masks_only else slices
+
+    def _chosen(self, slices: SliceSet) -> SliceSet:
         if self.class_map:
             slices = _renamed(slices, self.class_map)
         if self.classes is None:
@@ -190,6 +194,8 @@ class SliceDataModule(Configurable, LightningDataModule):
 
     def serve(self, extractors: Sequence[Extractor]) -> None:
         """Make a row of each volume, or of each slice, as these extractors need."""
+        if self.masks_only:
+            raise SlicewiseError("This datamodule serves masks. Make another for a classifier.")
         read = read_for([each.view for each in extractors], self.read)
         if read == self.read:
             return
@@ -199,6 +205,15 @@ class SliceDataModule(Configurable, LightningDataModule):
                 f"are already read otherwise. Set --data.read.volumes {str(read.volumes).lower()}."
             )
         self.read_as(read, self.source_options.sequences)
+
+    def serve_masks(self) -> None:
+        """Make a row of each slice that has a mask, with or without a label."""
+        if not self.masks_only and "slices" in vars(self):  # Its rows may be in splits already.
+            if self.read.volumes or not all(study.masked for study in self.slices.studies):
+                raise SlicewiseError("This datamodule serves labels. Make another for masks.")
+        elif not self.masks_only:
+            self.serve([])
+            self.masks_only = True
 
     def read_as(self, read: ReadOptions, sequences: list[str] | None) -> None:
         """Read the files another way, and forget all that came from the earlier reading."""

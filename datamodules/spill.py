@@ -8,7 +8,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from slicewise_core.data.cache import Cache
 from slicewise_core.errors import SlicewiseError
+
+_MOST_BYTES = 2**30
+
+
+def byte_rows(shape: Sequence[int]) -> "Tensor | DiskRows":
+    """Make room for an (N, ...) uint8 tensor: in memory or, if it is large, on disk."""
+    if math.prod(shape) < _MOST_BYTES:
+        return torch.empty(shape, dtype=torch.uint8)
+    return DiskRows(shape, Cache().folder)
 
 
 class DiskRows:

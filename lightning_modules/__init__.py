@@ -6,5 +6,6 @@ from lightning_modules.finetune import FineTune
 from lightning_modules.network import Tuning
 from lightning_modules.recipe import Recipe
 from lightning_modules.stack import Stack
+from lightning_modules.unet import MaskTuning, UNet
 
-__all__ = ["FESAE", "EstimatorHead", "FineTune", "Recipe", "Stack", "Tuning"]
+__all__ = ["FESAE", "EstimatorHead", "FineTune", "MaskTuning", "Recipe", "Stack", "Tuning", "UNet"]

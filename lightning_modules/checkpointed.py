@@ -139,6 +139,15 @@ class Checkpointed(Configurable, LightningModule):
             progress=self.progress and dict(vars(self.progress)),
         )
 
+    def content(self) -> dict[str, Any]:
+        """Return what a checkpoint of the weights holds, with no need of a Trainer."""
+        content = {
+            "state_dict": self.state_dict(),
+            "pytorch-lightning_version": version("lightning"),
+        }
+        self.on_save_checkpoint(content)
+        return content
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_format(checkpoint)
         self.set_sequences(checkpoint["sequences"])
@@ -188,7 +197,10 @@ class Checkpointed(Configurable, LightningModule):
         path = content["model"]["class_path"]
         saved = cls if path == public_path(cls) else resolve(path)
         if not (issubclass(saved, cls) or issubclass(cls, saved)):
-            raise SlicewiseError(f"The checkpoint holds a {saved.__name__}, not a {cls.__name__}.")
+            use = getattr(saved, "usage", "")
+            raise SlicewiseError(
+                f"The checkpoint holds a {saved.__name__}, not a {cls.__name__}. {use}".strip()
+            )
         with without_hub():
             arguments = build(arguments_of(content["model"]) | (settings or {}), resolve)
         recipe = construct(saved if issubclass(saved, cls) else cls, arguments)

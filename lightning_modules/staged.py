@@ -9,6 +9,7 @@ from lightning.pytorch import Callback
 from torch import Tensor
 
 from datamodules.loaders import ReadyBatch
+from datamodules.masks import MaskBatch
 from datamodules.parts import TrainingData
 from lightning_modules.callbacks.feeding import Feeding
 from lightning_modules.callbacks.schedule import StagePreparation, StageSchedule, StageSwitch
@@ -26,6 +27,8 @@ class Staged(Checkpointed):
         lr_scheduler: Makes a scheduler of that optimiser, in place of the cosine.
         allows_bfloat16: Whether a network's own `precision` holds under a float32 Trainer.
         calibrates_checkpoints: Whether a checkpoint from amid the last stage can predict.
+        learns_masks: Whether it learns the scans' masks, and needs no labels.
+        refitted: Whether the validation part was trained on in the end.
         plan: The stages of the present fit, by title.
         reused: The `Stage.snapshot` of stages that need not be trained again, by title.
         training_data: What the present fit learns from.
@@ -35,6 +38,7 @@ class Staged(Checkpointed):
     lr_scheduler: Callable[..., Any] | None = None
     allows_bfloat16 = True
     calibrates_checkpoints = True
+    learns_masks = refitted = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,6 +76,10 @@ class Staged(Checkpointed):
 
     def take_inputs(self, sequences: Sequence[str]) -> None:
         """Give the networks their first weights, and then a channel for each sequence."""
+        raise NotImplementedError
+
+    def start_from(self, earlier: Any) -> None:
+        """Take over the weights of an earlier run's model."""
         raise NotImplementedError
 
     def calibrate(self, data: TrainingData) -> None:
@@ -132,7 +140,7 @@ class Staged(Checkpointed):
         super().on_save_checkpoint(checkpoint)
 
     def _stage_inputs(self, batch: Any) -> Tensor:
-        if isinstance(batch, ReadyBatch):
-            return batch.inputs
+        if isinstance(batch, ReadyBatch | MaskBatch):
+            return batch[0]
         with torch.no_grad():
             return self.stage.inputs_of_images(batch[0])

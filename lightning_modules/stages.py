@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from datamodules.masks import MaskedSlices
 from datamodules.parts import SlicePart, TrainingData, image_features
 from datamodules.spill import DiskRows
 
@@ -83,7 +84,7 @@ class Stage:
             return done / self.warm_up
         return (1 + math.cos(math.pi * (done - self.warm_up) / (1 - self.warm_up))) / 2
 
-    def inputs_of_part(self, part: SlicePart) -> Tensor | DiskRows:
+    def inputs_of_part(self, part: SlicePart) -> Tensor | DiskRows | MaskedSlices:
         """Compute, once for all epochs, what the layers get for each slice."""
         return part.encoded(self.recipe.extractors, self.encode)
 

@@ -23,9 +23,14 @@ _WIDE = 100
 
 
 @contextmanager
-def atomic_path(target: Path) -> Iterator[Path]:
-    """Yield a path to write to; it replaces `target` only once the block has succeeded."""
-    partial = target.with_name(f".partial-{uuid.uuid4().hex[:12]}{target.suffix}")
+def atomic_path(target: Path, suffix: str = "") -> Iterator[Path]:
+    """Yield a path to write to; it replaces `target` only once the block has succeeded.
+
+    Args:
+        target: The file.
+        suffix: How the yielded path ends, if the last suffix of `target` is not enough.
+    """
+    partial = target.with_name(f".partial-{uuid.uuid4().hex[:12]}{suffix or target.suffix}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

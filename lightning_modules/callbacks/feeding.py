@@ -41,6 +41,9 @@ class Feeding(Callback):
             return
         if recipe.fitted:
             _read_as_in_training(datamodule, recipe)
+        if recipe.learns_masks:
+            datamodule.serve_masks()
+            return feed_stage(trainer, recipe.make_stages()[0], 0)
 
         def features(part: SlicePart) -> torch.Tensor:
             images = part.examples(recipe.extractors).features
@@ -65,6 +68,14 @@ def _read_as_in_training(datamodule: SliceDataModule, recipe: Any) -> None:
         datamodule.read_as(read, sequences)
 
 
+def serve(datamodule: SliceDataModule, recipe: Any) -> None:
+    """Have a datamodule read its scans as a recipe needs them."""
+    if recipe.learns_masks:
+        datamodule.serve_masks()
+    else:
+        datamodule.serve(recipe.extractors)
+
+
 def feed_stage(trainer: Any, stage: Stage, first_epoch: int) -> None:
     """Have a `SliceDataModule` give a stage's inputs, in batches of the stage's size."""
     if datamodule := _ours(trainer):
@@ -81,8 +92,10 @@ def training_data(trainer: Trainer, recipe: Any) -> TrainingData:
         recipe: Its `classes` name those loaders' class numbers, if their dataset has none.
     """
     if datamodule := _ours(trainer):
-        datamodule.serve(recipe.extractors)
+        serve(datamodule, recipe)
         return datamodule.training_data()
+    if recipe.learns_masks:
+        raise SlicewiseError("This recipe learns masks, which only a SliceDataModule gives.")
     trainer.fit_loop.setup_data()
     trainer.validating = True
     if trainer.enable_validation:

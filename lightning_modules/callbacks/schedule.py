@@ -161,7 +161,7 @@ class StageSchedule(Callback):
     def on_validation_end(self, trainer: Trainer, recipe: Any) -> None:
         if not recipe.training_data or trainer.sanity_checking or isinstance(self.stage, FitStage):
             return
-        for metric in ("val_loss", "val_accuracy"):
+        for metric in ("val_loss", "val_accuracy", "val_dice"):
             self._record(metric, trainer.callback_metrics.get(f"{self.stage.name}/{metric}"))
         score, progress = monitors.validation_score(trainer, self.stage), self.progress
         if self.stage.learns_labels and score is not None and score < progress.best_score:

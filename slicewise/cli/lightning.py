@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from datamodules import SliceDataModule
-from lightning_modules import Recipe
+from lightning_modules.staged import Staged
 from slicewise.cli.arguments import parser_options, take_configs
 from slicewise.runs.config import SECTIONS, Config, MergedConfig, config_files
 from slicewise.runs.tracking import Tracking
@@ -47,7 +47,7 @@ class SlicewiseCLI(LightningCLI):
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             warnings.filterwarnings("ignore", module="jsonargparse|lightning.pytorch.cli")
             super().__init__(
-                Recipe,
+                Staged,
                 SliceDataModule,
                 subclass_mode_model=True,
                 trainer_defaults=DEFAULTS,
@@ -63,7 +63,7 @@ class SlicewiseCLI(LightningCLI):
         self.add_own_arguments(parser)
         parser.add_lightning_class_args(SliceDataModule, "data")
         if self.takes_model:
-            parser.add_lightning_class_args(Recipe, "model", subclass_mode=True, required=False)
+            parser.add_lightning_class_args(Staged, "model", subclass_mode=True, required=False)
         parser.add_class_arguments(Aim, "operating_point")
         parser.add_optimizer_args()
         parser.add_lr_scheduler_args()

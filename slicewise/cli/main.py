@@ -28,7 +28,7 @@ COMMANDS = {
     "export": ("inference", "Write a checkpoint as ONNX"),
     "audit": ("scans", "Look for leaks and shortcuts in a data set"),
     "features": ("scans", "Write a recipe's features as a table"),
-    "segment": ("scans", "Write a tumour mask for each slice"),
+    "segment": ("scans", "Outline lesions, by threshold or with a trained unet"),
     "denoise": ("scans", "Compare four denoisers"),
     "fetch": ("tools", "Download a public data set"),
     "recipes": ("tools", "List the shipped configs"),

@@ -34,6 +34,9 @@ def print_run(metrics: dict[str, Any], out: str | Path) -> None:
 
     if distributed.rank():
         return
+    if "dice" in metrics:
+        print_outline_scores(metrics)
+        return print(f"Report: {Path(out, 'report.html')}")
     for line in (*cautions(metrics), *metrics["notes"]):
         print(line)
     for name, text in metrics.get("about", {}).items():
@@ -57,6 +60,24 @@ def print_run(metrics: dict[str, Any], out: str | Path) -> None:
     ):
         print(line)
     print(f"Report: {Path(out, 'report.html')}")
+
+
+def print_outline_scores(metrics: dict[str, Any]) -> None:
+    """Print the same of a set of outlines."""
+    from slicewise_core.report.outlines import score_rows
+    from slicewise_core.report.page import decimal
+
+    for line in (*metrics["notes"], *map(": ".join, metrics.get("about", {}).items())):
+        print(line)
+    if "n_slices" in metrics:
+        print_table(("Score", "Value (95% interval)", "Over"), score_rows(metrics))
+    if as_given := metrics.get("as_given"):
+        leaky = decimal(as_given["dice"])
+        print(f"With the leak, the mean Dice is {leaky}. That need not hold on new patients.")
+    elif "n_slices" not in metrics and (validation := metrics.get("validation")):
+        print(f"No test part. Mean validation Dice: {decimal(validation.get('dice'))}")
+    for line in metrics["method"]:
+        print(line)
 
 
 def _print_scores(parts: dict[str, Any]) -> None:

@@ -13,11 +13,11 @@ from slicewise.runs.targets import locked
 from slicewise.workflows.features import ROW_COLUMNS
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.data.source_options import SourceOptions
+from slicewise_core.data.sources.listing import left_out
+from slicewise_core.data.stacks import lesion_sequence
 from slicewise_core.devices import choose_device
+from slicewise_core.errors import SlicewiseError
 from slicewise_core.specs import construct
-
-# `segment` and `denoise` work on one sequence: the first of these that there is.
-_SHOWS_LESIONS = ("flair", "t1ce", "t2", "dwi")
 
 
 def _parser(command: str, out: str) -> ArgumentParser:
@@ -33,11 +33,13 @@ def _open(given: Namespace, labelled: bool = False) -> tuple[SliceSet, Path, Any
     slices = SourceOptions.from_section(given.data.as_dict()).open(labelled)
     announce(slices, device)
     if len(slices.sequences) > 1 and not labelled:
-        shown = next(
-            (name for name in _SHOWS_LESIONS if name in slices.sequences), slices.sequences[0]
-        )
+        number = lesion_sequence(slices)
+        shown, present = slices.sequences[number], slices.present()[:, number]
         print(f"Working on {shown}; --data.sequences picks another.")
-        slices = slices.channel(shown).subset(slices.present()[:, slices.sequences.index(shown)])
+        if not present.all():
+            lacking = list(slices.table["path"][~present].unique())
+            print(left_out(lacking, f"whose study has no {shown}"))
+        slices = slices.channel(shown).subset(present)
     return slices, Path(given.out).expanduser(), device
 
 
@@ -77,15 +79,36 @@ def segment(args: list[str]) -> None:
     from slicewise_core.segmentation.solidity import SoliditySegmenter
 
     parser = _parser("segment", "The folder for the masks.")
+    add_checkpoint(parser, required=False)
     parser.add_class_arguments(SoliditySegmenter, "segmenter")
-    given = parser.parse_args(args)
-    segmenter = construct(SoliditySegmenter, given.segmenter.as_dict())
-    slices, out, device = _open(given)
+    given, typed = parser.parse_args(args), parser.parse_args(args, defaults=False).as_dict()
+    method: dict[str, Any]
+    if given.ckpt_path:
+        from slicewise.workflows.segment.checkpoint import Trained
+
+        if typed.get("segmenter"):
+            raise SlicewiseError(
+                "--segmenter sets the threshold method, which --ckpt_path replaces."
+            )
+        out, device = Path(given.out).expanduser(), choose_device(given.device)
+        trained = Trained(given.ckpt_path, typed.get("data", {}), device, given.trust)
+        announce(slices := trained.source.open(labelled=False), device)
+        method = {"segmenter": trained.segmenter, "scorer": trained.score}
+    else:
+        method = {"segmenter": construct(SoliditySegmenter, given.segmenter.as_dict())}
+        slices, out, device = _open(given)
     with locked(out):
-        result = segment(slices, out, segmenter=segmenter, device=device, overwrite=given.overwrite)
+        result = segment(slices, out, device=device, overwrite=given.overwrite, **method)
     print(f"{result['slices']:,} masks, {result['empty']:,} of them empty: {out}")
-    if result["scored"]:
-        print(f"Mean Dice against your {result['scored']:,} masks: {result['dice']:.3f}")
+    if result["volumes"]:
+        print(f"NIfTI masks, and their millilitres: {out / 'volumes.csv'}")
+    for note in result["notes"]:
+        print(note)
+    if result["scores"]:
+        from slicewise.cli.printing import print_outline_scores
+
+        print_outline_scores(result["scores"])
+        print(f"Report: {out / 'report.html'}")
 
 
 def denoise(args: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,14 @@ from slicewise_core.report.sweep import show
 from slicewise_core.settings import parse_value
 
 _TRIALS_SHOWN = 5
+_SCORES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "balanced_accuracy": ("Validation: balanced", percent),
+    "accuracy": ("Accuracy", percent),
+    "log_loss": ("Log loss", decimal),
+    "dice": ("Validation: mean Dice", decimal),
+    "median_dice": ("Median Dice", decimal),
+    "slice_dice": ("Dice per slice", decimal),
+}
 _URL = re.compile(r"\S*://\S+")
 
 
@@ -81,18 +90,12 @@ def sweep(args: list[str]) -> None:
     )
 
     best = result.trials[result.trials["state"] == "complete"].head(_TRIALS_SHOWN)
-    print_table(
-        ("Trial", "Validation: balanced", "Accuracy", "Log loss"),
-        (
-            (
-                row.trial,
-                percent(row.balanced_accuracy),
-                percent(row.accuracy),
-                decimal(row.log_loss),
-            )
-            for row in best.itertuples()
-        ),
+    shown = {name: each for name, each in _SCORES.items() if name in best}
+    rows = (
+        (row["trial"], *(form(row[name]) for name, (_, form) in shown.items()))
+        for _, row in best.iterrows()
     )
+    print_table(("Trial", *(heading for heading, _ in shown.values())), rows)
     print_table(("Setting", "Winner"), ((key, show(item)) for key, item in result.settings.items()))
     print_run(result.metrics, out / "best")
     print(f"Sweep: {out / 'report.html'}\nUse it with: slicewise fit --config {out / 'best.yaml'}")

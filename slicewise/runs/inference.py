@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from lightning_modules.staged import Staged
 from slicewise.runs.config import Config, load_config
 from slicewise.runs.job import Job
 from slicewise.runs.model import Model, load
@@ -21,10 +22,15 @@ def open_checkpoint(
         trust: Class paths of the user's own that the checkpoint may use.
     """
     model = load(checkpoint, device="cpu", trust=trust)
-    model.recipe.check_fitted()
-    merged = load_config([{"data": {"read": describe(model.read)}}, config])
-    given = SourceOptions.from_section(merged["data"]).sequences
-    merged["data"]["sequences"] = model.recipe.sequences_to_read(given)
-    job = Job(merged)
+    job = job_for(model.recipe, config)
     model.device = job.device
     return model, job
+
+
+def job_for(recipe: Staged, config: Config) -> Job:
+    """Return a job that reads files as a fitted model does, unless the config says otherwise."""
+    recipe.check_fitted()
+    merged = load_config([{"data": {"read": describe(recipe.read)}}, config])
+    given = SourceOptions.from_section(merged["data"]).sequences
+    merged["data"]["sequences"] = recipe.sequences_to_read(given)
+    return Job(merged)

@@ -12,7 +12,8 @@ import torch
 from lightning.pytorch import Trainer
 
 from datamodules import SliceDataModule
-from lightning_modules import Recipe
+from lightning_modules.callbacks.feeding import serve
+from lightning_modules.staged import Staged
 from lightning_modules.stages import FitStage
 from slicewise.runs import processes, signals
 from slicewise.runs.config import Config, config_files
@@ -55,7 +56,7 @@ class Job:
         self.data.seed, self.data.device = self.seed, self.device
         self._extractors: Sequence[Extractor] = ()
 
-    def new_model(self) -> Recipe:
+    def new_model(self) -> Staged:
         """Build the config's recipe, untrained."""
         if not self.given.get("model"):
             raise SlicewiseError(
@@ -63,13 +64,15 @@ class Job:
             )
         torch.manual_seed(self.seed)
         model = build(self.given["model"])
-        if not isinstance(model, Recipe):
-            raise SlicewiseError("The model's class_path must name a lightning_modules.Recipe.")
-        self.data.serve(model.extractors)
+        if not isinstance(model, Staged):
+            raise SlicewiseError(
+                "The model's class_path must name a lightning_modules.Recipe or UNet."
+            )
+        serve(self.data, model)
         self._extractors = getattr(model, "extractors", ())
         return self.with_optimizer(model)
 
-    def extract_frozen_features(self, spare: Recipe | None = None) -> None:
+    def extract_frozen_features(self, spare: Staged | None = None) -> None:
         """Compute the features that all folds and trials share, with every process helping.
 
         Args:
@@ -80,7 +83,7 @@ class Job:
                 recipe.take_inputs(self.data.slices.sequences)
                 self.data.store.fill(recipe.extractor, self.device)
 
-    def with_optimizer(self, model: Recipe) -> Recipe:
+    def with_optimizer(self, model: Staged) -> Staged:
         """Give a recipe the config's optimiser and scheduler, once they are seen to work."""
         model.optimizer, model.lr_scheduler = map(self._factory, _OPTIMIZER_SECTIONS)
         if not (model.optimizer or model.lr_scheduler):
@@ -169,7 +172,7 @@ class Job:
             finally:
                 self.data.listener = None
 
-    def record(self, model: Recipe) -> Config:
+    def record(self, model: Staged) -> Config:
         """Return the config with every default written out: enough to repeat the run anywhere."""
         data = describe(self.data)["init_args"]
         data["source"] = str(Path(data["source"]).expanduser().absolute())

@@ -5,14 +5,20 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
 from datamodules import SliceDataModule
-from lightning_modules import Recipe
+from lightning_modules.staged import Staged
 from slicewise_core.checkpoints import load_tensors, save_tensors
+from slicewise_core.segmentation.saved import SavedSegmenter
 from slicewise_core.splitting.overlap import free_of_leaks
 
 Seen = dict[str, Any]
 
+CANNOT_CHECK = (
+    "The checkpoint has no model.seen beside it, so it cannot be checked whether these patients "
+    "were in its training data."
+)
 _TIES = {
     "copy": "{count:,} of these {total:,} slices, or copies of them, were in {whose} "
     "training data.",
@@ -68,12 +74,12 @@ class Overlap(NamedTuple):
         ]
 
 
-def save_seen(checkpoint: Path, recipe: Recipe, seen: Seen) -> None:
+def save_seen(checkpoint: Path, recipe: Staged, seen: Seen) -> None:
     """Write the record beside a checkpoint, which itself holds no picture of a patient."""
     save_tensors(checkpoint.with_suffix(".seen"), {"data_digest": recipe.data_digest, "seen": seen})
 
 
-def load_seen(checkpoint: Path, recipe: Recipe) -> Seen | None:
+def load_seen(checkpoint: Path, recipe: Staged | SavedSegmenter) -> Seen | None:
     """Find the record of a checkpoint's own training data, beside it or in the folder above.
 
     `ModelCheckpoint` writes into a subfolder of the run.
@@ -86,3 +92,13 @@ def load_seen(checkpoint: Path, recipe: Recipe) -> Seen | None:
         ):
             return content["seen"]
     return None
+
+
+def nothing_found(seen: Seen, subjects: pd.Series) -> str:
+    """Say how far the search for training patients could go."""
+    if (subjects != "").all() and all(seen.get("subjects", [""])):
+        return "No patient that the model learned from was found here, by ID or by pixels."
+    return (
+        "No patient that the model learned from was found here. Without IDs on both sides, that "
+        "rests on pixels, which can miss a patient's distant slices and other planes."
+    )

@@ -49,6 +49,7 @@ class RunFolder:
 
     Attributes:
         origin: What the run came from, beside its config. `metrics.json` keeps it as `run`.
+        files: What the run writes, beside its figures and tables.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class RunFolder:
         self.path, self.command = Path(path).expanduser(), command
         self.overwrite, self.resume = overwrite, resume
         self.origin: dict[str, str] = {}
+        self.files: tuple[str, ...] = FILES[command]
 
     @property
     def progress(self) -> Path:
@@ -112,8 +114,8 @@ class RunFolder:
             return check_targets(self.path, FILES["compare"], inputs, replaces)
         # A name in each folder of exports has that folder checked too.
         exports = [*list_exports(self.path), *(f"{name}/.partial" for name in EXPORT_FOLDERS)]
-        check_targets(self.path, [*FILES[self.command], *exports], inputs, replaces)
-        others = set(FILES["fit"]) - set(FILES[self.command])
+        check_targets(self.path, [*self.files, *exports], inputs, replaces)
+        others = set(FILES["fit"]) - set(self.files)
         if left := sorted(name for name in others if (self.path / name).exists()):
             raise SlicewiseError(
                 f"{self.path / left[0]} belongs to another command's run, and would be left beside "

@@ -10,7 +10,11 @@ from slicewise_core.errors import SlicewiseError
 
 Inputs = Iterable[str | Path | None]
 
-_POOLED_COLUMNS = {"subject", "inferred", "slices", "prediction"}
+# Those of a classifier's table of subjects, and those of a segmenter's.
+_POOLED_COLUMNS = (
+    {"subject", "inferred", "slices", "prediction"},
+    {"subject", "lesion_free", "dice"},
+)
 
 
 def check_targets(out: Path, names: Iterable[str], inputs: Inputs, overwrite: bool) -> None:
@@ -68,7 +72,7 @@ def remove_pooled_table(path: Path) -> None:
 
     with suppress(OSError, ValueError):
         table = pd.read_parquet(path) if path.suffix == ".parquet" else pd.read_csv(path, nrows=0)
-        if set(table.columns) >= _POOLED_COLUMNS:
+        if any(set(table.columns) >= columns for columns in _POOLED_COLUMNS):
             path.unlink()
 
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -181,27 +181,37 @@ class Tracker:
             mixed = {key: rows[key].map(str) for key in rows if rows[key].dtype == object}
             self.run.log({name: wandb.Table(dataframe=rows.assign(**mixed))})
 
-    def log_results(
-        self, metrics: dict[str, Any], table: pd.DataFrame | None, slices: SliceSet
-    ) -> None:
-        """Log a run's scores and, from its `table` of predictions, its charts."""
-        if not self.run:
-            return
-        import wandb
+    def log_scores(self, metrics: dict[str, Any], names: Sequence[str], is_tested: bool) -> bool:
+        """Log a run's scores, and tell whether its test results may be logged.
 
+        Args:
+            metrics: The run's metrics.
+            names: The scores to take from them. The first is also logged as `test_<name>`.
+            is_tested: Whether the run has a test part.
+        """
         if validation := metrics.get("validation"):
             self.log({f"validation/{name}": score for name, score in validation.items()})
         # An agent's trials must not be chosen by their test scores.
-        if table is None or (self.job_type == "fit" and self.run.sweep_id):
-            return
+        if not (self.run and is_tested) or (self.job_type == "fit" and self.run.sweep_id):
+            return False
         if as_given := metrics.get("as_given"):
-            self.log({f"as_given/{name}": as_given[name] for name in OVERALL})
-        if table.empty:
+            self.log({f"as_given/{name}": as_given[name] for name in names})
+        if "n_slices" not in metrics:  # No slice is free of leaks.
+            return False
+        self.log({f"test/{name}": metrics[name] for name in names})
+        self.log({f"test_{names[0]}": metrics[names[0]]})
+        return True
+
+    def log_results(
+        self, metrics: dict[str, Any], table: pd.DataFrame | None, slices: SliceSet
+    ) -> None:
+        """Log a classifier's scores and, from its `table` of predictions, its charts."""
+        if not self.log_scores(metrics, OVERALL, table is not None) or table is None:
             return
-        self.log({f"test/{name}": metrics[name] for name in OVERALL})
+        import wandb
+
         if point := metrics.get("operating_point"):
             self.log({f"test/{name}": point[name] for name in ("sensitivity", "specificity")})
-        self.log({"test_accuracy": metrics["accuracy"]})
         classes = metrics["classes"]
         truth = pd.Index(classes).get_indexer(table["label"])
         probabilities = table[probability_columns(classes)].to_numpy()

@@ -25,9 +25,9 @@ from lightning.pytorch.plugins.environments import (
 from lightning.pytorch.strategies import DDPStrategy
 
 from datamodules import SliceDataModule
-from lightning_modules import Recipe
 from lightning_modules.callbacks.progress import StageProgress
 from lightning_modules.callbacks.resuming import ResumePoint
+from lightning_modules.staged import Staged
 from slicewise.runs import signals
 from slicewise_core import distributed
 from slicewise_core.devices import cuda_problem
@@ -144,7 +144,7 @@ class Trainers:
 
     def fit(
         self,
-        recipe: Recipe,
+        recipe: Staged,
         data: SliceDataModule,
         root: Path,
         latest: Path | None = None,

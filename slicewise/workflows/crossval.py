@@ -9,19 +9,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from lightning_modules import Recipe
+from lightning_modules.staged import Staged
 from slicewise.runs.config import ConfigSource, load_config
+from slicewise.runs.inherited import Inherited
 from slicewise.runs.job import Job
-from slicewise.runs.model import Model
-from slicewise.runs.results import content_digest, finish_run, skipped_notes, split_table
-from slicewise.runs.run_folder import RunFolder
-from slicewise.runs.scoring import Scored, free_test_rows, split_blocks
-from slicewise.runs.thresholds import negative_class_of, set_operating_point, threshold_notes
+from slicewise.runs.overlap import remember, save_seen
+from slicewise.runs.results import content_digest, skipped_notes, split_table
+from slicewise.runs.run_folder import FILES, RunFolder
+from slicewise.runs.scoring import Scored, split_blocks
+from slicewise.runs.tasks import Task, task_of
 from slicewise.runs.tracking import Tracker
 from slicewise_core import distributed
-from slicewise_core.audit.audit import short_audit
 from slicewise_core.checkpoints import load_tensors, save_tensors
-from slicewise_core.evaluation.metrics import OVERALL
 from slicewise_core.files import write_csv
 from slicewise_core.splitting.overlap import describe_crossing
 from slicewise_core.splitting.splits import Split
@@ -34,20 +33,21 @@ _MOST_PROVEN, _MOST_INFERRED = 0.01, 0.25  # Shares of the tested slices.
 
 @dataclass
 class Fold:
-    """All that a finished fold leaves behind."""
+    """All that a finished fold leaves behind. `model` is its checkpoint's content, if kept."""
 
     scored: Scored
     history: list[tuple[str, int, str, float]]
     fit_seconds: float
     slices_per_second: float
+    model: dict[str, Any] | None = None
 
     def save(self, path: Path) -> None:
         save_tensors(path, vars(self) | {"scored": self.scored.to_plain()})
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: Path, scored: type[Scored]) -> Self:
         content = load_tensors(path)
-        return cls(**content | {"scored": Scored.from_plain(content["scored"])})
+        return cls(**content | {"scored": scored.from_plain(content["scored"])})
 
 
 def crossval(
@@ -71,17 +71,20 @@ def crossval(
     """
     job = Job(load_config(config, source, settings))
     recipe, folder = job.new_model(), RunFolder(out, "crossval", overwrite, resume)
+    if task_of(job, recipe).joins_folds:
+        folder.files = FILES["fit"]
     with job.working_in(folder):
         return run_folds(job, recipe, folder)
 
 
 def run_folds(
-    job: Job, recipe: Recipe, folder: RunFolder, group: str | None = None
+    job: Job, recipe: Staged, folder: RunFolder, group: str | None = None
 ) -> dict[str, Any]:
     """Cross-validate a started job. With several processes, each takes folds of its own."""
-    data = job.data
+    data, task = job.data, task_of(job, recipe)
     splits, record = data.fold_splits(), job.record(recipe)
-    negative_class_of(job)
+    task.check()
+    inherited = Inherited(data, recipe)
     if not distributed.on_rank_zero(lambda: folder.begin(record, content_digest(data.slices))):
         return distributed.on_rank_zero(folder.metrics)
     job.extract_frozen_features(recipe)
@@ -91,73 +94,109 @@ def run_folds(
 
         def run_mine() -> dict[str, Fold]:
             return {
-                name: _run_fold(job, name, splits[name], folder, n, tracker) for n, name in mine
+                name: _run_fold(task, inherited, name, splits[name], folder, n, tracker)
+                for n, name in mine
             }
 
         finished = {
             name: fold for part in distributed.gather(run_mine) for name, fold in part.items()
         }
         folds = {name: finished[name] for name in splits}
-        return distributed.on_rank_zero(lambda: _finish(job, splits, folds, folder, tracker))
+
+        def finish() -> dict[str, Any]:
+            if task.joins_folds:
+                members = [type(recipe).from_content(f.model) for f in folds.values() if f.model]
+                _save_ensemble(task.ensemble(members), inherited, splits, folder)
+            metrics = _finish(task, inherited, splits, folds, folder, tracker)
+            if task.joins_folds:
+                tracker.log_checkpoint(folder.path / "model.ckpt")
+            return metrics
+
+        return distributed.on_rank_zero(finish)
 
 
 def _run_fold(
-    job: Job, name: str, split: Split, folder: RunFolder, number: int, parent: Tracker
+    task: Task,
+    inherited: Inherited,
+    name: str,
+    split: Split,
+    folder: RunFolder,
+    number: int,
+    parent: Tracker,
 ) -> Fold:
     result, latest = (folder.progress / str(number) / file for file in ("fold.ckpt", "latest.ckpt"))
     if not result.exists():
         logger.info("Fold %s", name)
+        job = task.job
         data, recipe = job.data.with_split(split), job.new_model()
         with parent.child(f"fold-{name}", parent.config) as tracker:
             started, root = time.perf_counter(), folder.path / f"fold-{number}"
             job.trainers.fit(recipe, data, root, latest, loggers=tracker.loggers)
             seconds = time.perf_counter() - started
-            set_operating_point(job, recipe, data)
-            model, rows = Model(recipe, job.device), split.test
-            features = data.features(recipe.extractors, rows)
-            scored = Scored.of(
-                model, data, rows, features, split_blocks(data), free_test_rows(data)
-            )
+            task.after_fit(recipe, data)
+            task.prepare(recipe, data, split.test)
+            blocks, leak_free = split_blocks(data), inherited.leak_free(data)
+            scored = task.score(recipe, data, split.test, blocks, leak_free)
             if tracker.loggers:
-                metrics = scored.metrics(recipe.classes, job.seed)
-                tracker.log_results(metrics, scored.headline, data.slices)
+                task.log(tracker, scored.metrics(recipe.classes, job.seed), scored)
 
         uncached = replace(data.slices.subset(split.test[:_TIMED_SLICES]), cache=None)
         started = time.perf_counter()
-        model.predict_slices(uncached)
+        task.predict(recipe, uncached)
         speed = len(uncached) / (time.perf_counter() - started)
-        Fold(scored, recipe.history, seconds, speed).save(result)
+        content = recipe.cpu().content() if task.joins_folds else None
+        Fold(scored, recipe.history, seconds, speed, content).save(result)
         latest.unlink(missing_ok=True)
-    return Fold.load(result)
+    return Fold.load(result, task.scored)
+
+
+def _save_ensemble(
+    ensemble: Staged, inherited: Inherited, splits: dict[str, Split], folder: RunFolder
+) -> None:
+    """Stage the checkpoint, and beside it the record of all that any fold learned from."""
+    every = list(splits.values())
+    train = np.unique(np.concatenate([split.train for split in every]))
+    val = np.setdiff1d(np.concatenate([split.val for split in every]), train)
+    data = inherited.data.with_split(replace(every[0], train=train, val=val))
+    save_tensors(path := folder.staging / "model.ckpt", ensemble.content())
+    save_seen(path, ensemble, remember(data, ensemble.refitted, inherited.seen))
 
 
 def _finish(
-    job: Job,
+    task: Task,
+    inherited: Inherited,
     splits: dict[str, Split],
     folds: dict[str, Fold],
     folder: RunFolder,
     tracker: Tracker,
 ) -> dict[str, Any]:
-    data, every = job.data, list(splits.values())
-    scored = Scored.pooled({name: fold.scored for name, fold in folds.items()})
+    job, data, every = task.job, task.job.data, list(splits.values())
+    scored = task.scored.pooled({name: fold.scored for name, fold in folds.items()})
     metrics, leak_notes = scored.metrics(data.class_names, job.seed), scored.leak_notes()
-    if "as_given" in metrics and metrics["accuracy"] is not None and _mostly_sound(every):
+    tested = scored.predictions.index.to_numpy()
+    has_both = "as_given" in metrics and metrics[task.overall[0]] is not None
+    if has_both and _mostly_sound(every) and inherited.are_new(tested).all():
         scored.predictions.pop("leak_free")
         leak_notes = [
-            f"On the {metrics['n_slices']:,} slices that look like none in another fold, accuracy "
-            f"is {metrics['accuracy']:.1%} ({metrics['balanced_accuracy']:.1%} balanced)."
+            f"On the {metrics['n_slices']:,} slices that look like none in another fold, "
+            f"{task.in_words(metrics)}."
         ]
-        strict = {key: metrics[key] for key in (*OVERALL, "n_slices", "intervals")}
+        strict = {key: metrics[key] for key in (*task.overall, "n_slices", "intervals")}
         metrics = scored.metrics(data.class_names, job.seed) | {"without_look_alikes": strict}
     metrics |= {
         "fit_seconds": float(np.median([fold.fit_seconds for fold in folds.values()])),
         "slices_per_second": float(np.median([fold.slices_per_second for fold in folds.values()])),
         "split": {name: split.summary for name, split in splits.items()},
-        "audit": short_audit(data.slices, data.grouping),
-        "notes": [*_warnings(every), *leak_notes, *skipped_notes(data.slices)],
+        **task.audit(),
+        "notes": [
+            *_warnings(every),
+            *inherited.notes(tested),
+            *leak_notes,
+            *skipped_notes(data.slices),
+        ],
         "method": [
             *dict.fromkeys(note for split in every for note in split.routine_notes),
-            *threshold_notes(job, [fold.scored.point for fold in folds.values()]),
+            *task.method([fold.scored.point for fold in folds.values()]),
         ],
     }
     fold_of_row = scored.predictions["fold"].reindex(range(len(data.slices)), fill_value="")
@@ -166,7 +205,7 @@ def _finish(
     table = split_table(data, blocks, parts).assign(fold=fold_of_row)
     write_csv(folder.staging / "split.csv", table)
     histories = {name: fold.history for name, fold in folds.items()}
-    return finish_run(folder, tracker, metrics, scored, data.slices, histories)
+    return task.finish(folder, tracker, metrics, scored, histories)
 
 
 def _crossing(splits: list[Split]) -> tuple[dict[str, int], int]:

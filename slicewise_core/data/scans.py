@@ -1,6 +1,6 @@
 """A scan is what is decoded and scaled as a whole. A study is scans on one grid."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from slicewise_core.data.readers.dicom.series import stack
 from slicewise_core.data.readers.files import File, Loaded, SharedContents, blaming, read, reload
 from slicewise_core.data.readers.geometry import Contents, Grid, Kind, Volume
 from slicewise_core.data.readers.intensity import COLOURS, to_raw, to_uint8
-from slicewise_core.data.readers.placing import place_mask, resample
+from slicewise_core.data.readers.placing import place_mask, resample, resample_labels
 from slicewise_core.errors import SlicewiseError
 
 # Raise it when the same file would give other pixels, so that cached ones are not used.
@@ -35,7 +35,7 @@ class Decoded:
         values: The file's own values, shaped (slices, H, W).
         grid: Where those lie.
         stored: The same grid, with the axes as the file has them.
-        masks: The user's mask, as booleans of that shape.
+        masks: The labels of the user's mask, in that shape.
         order: For each frame of a DICOM volume, the number of its `Part`.
         count: How many volumes the file holds.
         kind: What the file's volumes are.
@@ -54,10 +54,10 @@ class Decoded:
         return to_uint8(self.values)
 
     def in_form(self, form: str) -> np.ndarray:
-        """The uint8 `pixels`, the `raw` values or the `mask`."""
-        if form == "mask":
+        """The uint8 `pixels`, the `raw` values, the mask's `labels` or the boolean `mask`."""
+        if form in ("mask", "labels"):
             assert self.masks is not None
-            return self.masks
+            return self.masks > 0 if form == "mask" else self.masks
         return self.pixels if form == "pixels" else self.values
 
 
@@ -148,13 +148,37 @@ class _Resampled(NamedTuple):
 
     def in_form(self, form: str) -> np.ndarray:
         """The intensity rule comes first, so that it does not depend on the study's grid."""
+        if form in ("mask", "labels"):
+            labels = resample_labels(
+                self.decoded.in_form("labels"), self.onto.matrix, self.onto.shape
+            )
+            return labels > 0 if form == "mask" else labels
         values = self.decoded.in_form(form)
         values = to_raw(values) if form == "raw" else values
         outside = values.min() if form == "raw" else 0
         return resample(values, self.onto.matrix, self.onto.shape, outside)
 
 
-Scan = ArrayScan | FileScan | ResampledScan
+@dataclass(frozen=True, eq=False)
+class ComputedMask:
+    """A study's mask that no file holds.
+
+    Attributes:
+        key: Stands for the study and the method.
+        compute: Gives the (slices, H, W) labels.
+        grid: The study's grid.
+    """
+
+    key: str
+    compute: Callable[[], np.ndarray]
+    grid: Grid
+
+    def decode(self, shared: SharedContents, with_masks: bool = True) -> Decoded:
+        labels = self.compute()
+        return Decoded(labels, self.grid, self.grid, labels)
+
+
+Scan = ArrayScan | FileScan | ResampledScan | ComputedMask
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -194,7 +218,7 @@ def _may_be_one_hot(luma: Volume) -> bool:
 
 def _mask(file: File | None, on: Volume, plane: Plane, loaded: Mapping[str, Loaded]) -> np.ndarray:
     if file is None:
-        return np.zeros(on.cut(plane).values.shape, bool)
+        return np.zeros(on.cut(plane).values.shape, np.uint16)
     content = loaded.get(file.path) or reload(file)
     contents = read(content, "luma")
     with blaming(file.path):

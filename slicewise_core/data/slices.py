@@ -208,6 +208,17 @@ class SliceSet:
             self._channels[sequence] = self._one_channel(sequence)
         return self._channels[sequence]
 
+    @property
+    def studies(self) -> Sequence[Study]:
+        """What each row is cut from."""
+        return self._studies
+
+    def with_studies(self, studies: Sequence[Study]) -> Self:
+        """The same rows, cut from other studies on the same grids."""
+        keys = {study: study.key for study in set(studies)}
+        rows = [row_key(keys[s], i) for s, i in zip(studies, self.table["slice"], strict=True)]
+        return replace(self, table=self.table.assign(key=rows), _studies=studies)
+
     def grid(self, row: int, stored: bool = False) -> Grid:
         """The shape, affine and spacing of a row's study.
 

@@ -33,21 +33,37 @@ def volume_spacing(study: Study, view: View) -> list[float]:
     return [study.grid.spacing[axis] for axis in _turn(study, view)[0]]
 
 
-def _load(shared: SharedContents, view: View, numbered: tuple[int, Study]) -> Slice:
-    row, study = numbered
-    masked = study.masked if view.masks else ()
-    values = np.zeros((len(study.channels), *study.grid.shape), "f4" if view.raw else "u1")
-    mask = np.zeros(study.grid.shape, bool)
+def decode_study(
+    study: Study, shared: SharedContents, raw: bool = False, masks: bool = True
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return a study's (C, slices, H, W) pixels, and its mask's labels if it has a mask.
+
+    Args:
+        study: The study. A sequence that it lacks is zeros.
+        shared: Lets the volumes of one file share a decoding.
+        raw: Give the files' own values, and not the intensity rule's.
+        masks: Whether the mask is wanted.
+    """
+    masked = study.masked if masks else ()
+    values = np.zeros((len(study.channels), *study.grid.shape), "f4" if raw else "u1")
+    labels = np.zeros(study.grid.shape, np.uint16) if masked else None
     for scan in filter(None, dict.fromkeys([*study.channels, *masked])):
         decoded = scan.decode(shared, with_masks=scan in masked)
-        if scan in masked:
-            mask |= decoded.in_form("mask")
+        if labels is not None and scan in masked:
+            np.maximum(labels, decoded.in_form("labels"), out=labels)
         for channel in (number for number, each in enumerate(study.channels) if each is scan):
-            form = decoded.in_form("raw" if view.raw else "pixels")
-            values[channel] = to_raw(form) if view.raw else form
+            form = decoded.in_form("raw" if raw else "pixels")
+            values[channel] = to_raw(form) if raw else form
+    return values, labels
+
+
+def _load(shared: SharedContents, view: View, numbered: tuple[int, Study]) -> Slice:
+    row, study = numbered
+    values, labels = decode_study(study, shared, view.raw, view.masks)
     order, backwards = _turn(study, view)
     turned = np.stack([np.flip(each.transpose(order), backwards) for each in values])
-    return Slice(row, turned, np.flip(mask.transpose(order), backwards) if masked else None)
+    mask = None if labels is None else np.flip(labels.transpose(order), backwards) > 0
+    return Slice(row, turned, mask)
 
 
 def _turn(study: Study, view: View) -> tuple[list[int], tuple[int, ...]]:

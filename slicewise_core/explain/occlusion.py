@@ -81,6 +81,7 @@ def _trials(
 ) -> Iterator[tuple[int, tuple[Tensor, Tensor]]]:
     """Per row: features whole, all hidden and per patch; and the share of each cell that varies."""
     view, device = extractor.view, shown.device
+    slices = extractor.with_masks(slices, device)
     budget = pixels_per_batch(device, extractor.bytes_per_pixel)
     spacing = torch.from_numpy(slices.spacing(view)).to(device)
     for rows, pixels, masks in slices.batches(view, pixels_per_batch=1):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from slicewise_core.data.options import View
+from slicewise_core.data.slices import SliceSet
 from slicewise_core.specs import Configurable
 
 
@@ -38,6 +39,10 @@ class Extractor(Configurable, nn.Module):
         A view with `spacing` adds that as a third argument.
         """
         raise NotImplementedError
+
+    def with_masks(self, slices: SliceSet, device: torch.device) -> SliceSet:
+        """Return the slices with the masks that `forward` is to get; by default the user's."""
+        return slices
 
     def check_features(self, features: Tensor, table: pd.DataFrame) -> None:
         """Refuse what shows only across rows, given a set's features and its table."""

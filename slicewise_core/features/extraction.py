@@ -68,6 +68,7 @@ def extract(extractor: Extractor, slices: SliceSet, device: torch.device) -> Ten
             f"{type(unwrapped(extractor)).__name__} needs the scans read with --data.read.volumes "
             f"{str(extractor.view.volumes).lower()}."
         )
+    slices = extractor.with_masks(slices, device)
     if isinstance(extractor, PerSequence):
         return _per_sequence(extractor, slices, device)
     rows = np.array_split(np.arange(len(slices)), distributed.world_size())[distributed.rank()]

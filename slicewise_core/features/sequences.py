@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from slicewise_core.data.slices import SliceSet
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.network import Network
 
@@ -36,6 +37,9 @@ class PerSequence(Extractor):
 
     def load_initial_weights(self) -> None:
         self.inner.load_initial_weights()
+
+    def with_masks(self, slices: SliceSet, device: torch.device) -> SliceSet:
+        return self.inner.with_masks(slices, device)
 
     def forward(self, slices: Tensor, masks: Tensor | None = None, *spacing: Tensor) -> Tensor:
         """Map (B, C, H, W) slices to (B, C × F) features. A channel of zeros counts as missing."""

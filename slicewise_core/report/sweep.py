@@ -32,19 +32,21 @@ def write_sweep_report(
     log_scales: Mapping[str, bool],
     winner: dict[str, Any],
     notes: Sequence[str],
+    scores: Sequence[str] = ("balanced_accuracy", "accuracy", "log_loss"),
 ) -> None:
     """Write one HTML file, which links to the winner's `best/report.html` beside it.
 
     Args:
         path: The file to write.
         title: The sweep's name.
-        trials: A row per trial, the winner first, with the columns trial, state, accuracy,
-            balanced_accuracy, log_loss, seconds, error, and one for each parameter.
+        trials: A row per trial, the winner first, with the columns trial, state, seconds,
+            error, and one for each score and each parameter.
         metric: The column that ranks them.
         lower_is_better: Whether it is a loss.
         log_scales: Each parameter's name, and whether it was searched on a log scale.
         winner: The content of the winner's metrics.json.
         notes: Sentences that qualify the scores, shown above them.
+        scores: The columns of validation scores.
     """
     complete = trials[trials["state"] == "complete"]
     shown = trials.assign(**{key: trials[key].map(show) for key in log_scales})
@@ -53,6 +55,7 @@ def write_sweep_report(
         title=title,
         notes=notes,
         metric=metric,
+        scores=scores,
         parameters=list(log_scales),
         rows=shown.to_dict("records"),
         counts=trials["state"].value_counts().to_dict(),
@@ -69,7 +72,7 @@ def _dots(axes: Axes, places: Any, scores: pd.Series) -> None:
     """A dot per trial; the first is the winner's."""
     axes.scatter(places[1:], scores.iloc[1:], s=18, color=_TRIAL, alpha=0.7, linewidths=0)
     axes.scatter(places[:1], scores.iloc[:1], s=45, color=_WINNER, marker="D", linewidths=0)
-    if scores.name != "log_loss":
+    if "accuracy" in str(scores.name):
         axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 

@@ -1,1 +1,1 @@
-"""Finding lesions without a trained network."""
+"""Finding lesions: by threshold, or with a trained network."""

@@ -12,6 +12,7 @@ from slicewise_core.ops.morphology import closing, dilate, erode, fill_holes, op
 from slicewise_core.ops.outline import solidity
 from slicewise_core.ops.percentiles import masked_percentiles
 from slicewise_core.ops.precision import full_precision
+from slicewise_core.segmentation.chains import strongest_chain
 from slicewise_core.specs import Configurable
 
 # The head is stretched over a grid of this side, so that no setting depends on the resolution.
@@ -40,7 +41,11 @@ class SoliditySegmenter(Configurable):
         skull: The depth of scalp and skull.
         opening_radius: Parts thinner than this are cut off a candidate.
         closing_radius: Gaps thinner than this are filled in the result.
+        min_overlap: In `segment`, the least Dice at which regions of nearby slices are one lesion.
+            A volume keeps its strongest lesion only; with 0, it keeps every slice's region.
     """
+
+    labels = (1,)
 
     def __init__(
         self,
@@ -52,11 +57,12 @@ class SoliditySegmenter(Configurable):
         skull: int = 7,
         opening_radius: int = 3,
         closing_radius: int = 4,
+        min_overlap: float = 0.4,
     ) -> None:
         if not threshold > 1:
             raise SlicewiseError(f"threshold must be above 1, not {threshold}.")
         for names, limit in (
-            (("min_area", "min_solidity", "good_solidity", "edge"), 1),
+            (("min_area", "min_solidity", "good_solidity", "edge", "min_overlap"), 1),
             (("skull", "opening_radius", "closing_radius"), GRID // 4),
         ):
             for name in names:
@@ -65,14 +71,29 @@ class SoliditySegmenter(Configurable):
         self.threshold, self.min_area, self.edge = threshold, min_area, edge
         self.min_solidity, self.good_solidity = min_solidity, good_solidity
         self.skull, self.opening_radius, self.closing_radius = skull, opening_radius, closing_radius
+        self.min_overlap = min_overlap
 
     def __call__(self, slices: Tensor) -> Tensor:
         """Map (B, 1, H, W) slices on any intensity scale to boolean masks of that shape."""
+        return self._regions(slices)[0]
+
+    def outline(self, slices: Tensor, is_volume: bool) -> Tensor:
+        """Map (N, 1, H, W) slices, of one volume or unrelated, to (N, H, W) masks of 0 and 1."""
+        if slices.shape[1] != 1:
+            raise SlicewiseError("The threshold method takes one sequence; see --data.sequences.")
+        masks, strengths = self._regions(slices)
+        if is_volume and self.min_overlap:
+            return strongest_chain(masks[:, 0], strengths, self.min_overlap).byte()
+        return masks[:, 0].byte()
+
+    def _regions(self, slices: Tensor) -> tuple[Tensor, Tensor]:
         check_batch(slices)
         chunks = slices.split(_CPU_CHUNK if slices.is_cpu else _GPU_CHUNK)
-        return torch.cat([self._segment(chunk) for chunk in chunks])
+        masks, strengths = zip(*map(self._segment, chunks), strict=True)
+        return torch.cat(masks), torch.cat(strengths)
 
-    def _segment(self, slices: Tensor) -> Tensor:
+    def _segment(self, slices: Tensor) -> tuple[Tensor, Tensor]:
+        """Each slice's mask, and how much it looks like a part of a lesion."""
         heads, start, extent = _to_grid(slices)
         smooth = _blur(_blur(heads))
         brain = self._brain(heads, smooth)
@@ -83,7 +104,10 @@ class SoliditySegmenter(Configurable):
         for _ in range(_REFINEMENTS):
             lesion = self._redraw(lesion, relative, brain)
         lesion = fill_holes(closing(lesion, self.closing_radius))
-        return _resample(lesion[:, None], -start / extent, 1 / extent, *slices.shape[2:]) > 0.5
+        masks = _resample(lesion[:, None], -start / extent, 1 / extent, *slices.shape[2:]) > 0.5
+        # Where there is little brain, as at the neck and the crown, bright regions are mostly fat.
+        excess = ((relative - 1) * lesion).sum((1, 2)).clamp(min=0)
+        return masks, excess * brain.sum((1, 2)) * extent.prod(1) ** 2
 
     def _brain(self, heads: Tensor, smooth: Tensor) -> Tensor:
         head = head_mask(opening(smooth > _BACKGROUND, 1)[:, None], threshold=0)[:, 0]
@@ -112,12 +136,6 @@ class SoliditySegmenter(Configurable):
         around = brain & dilate(lesion, 6) & ~dilate(lesion, 2) & (relative > _DARK)
         level = _mean(relative, around).lerp(_mean(relative, lesion & (relative > 1)), self.edge)
         return _largest(opening(brain & (relative > level), 1), lesion, 1)[:, 0]
-
-
-def dice(found: Tensor, truth: Tensor) -> Tensor:
-    """The overlap of each pair of boolean (B, 1, H, W) masks; 1 where both are empty."""
-    total = found.sum((1, 2, 3)) + truth.sum((1, 2, 3))
-    return (2 * (found & truth).sum((1, 2, 3)) / total).where(total > 0, 1.0)
 
 
 def _to_grid(slices: Tensor) -> tuple[Tensor, Tensor, Tensor]:

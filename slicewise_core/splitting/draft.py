@@ -77,7 +77,7 @@ class Draft:
         self.val_fraction, self.grouped = val_fraction, grouped
         self.labels = slices.table["label"].to_numpy(dtype=object)
         self.classes = sorted(set(self.labels))
-        if len(self.classes) < 2:
+        if len(self.classes) < 2 and any(self.classes):  # Masks are learned without labels.
             raise SlicewiseError(
                 f"Every slice has the class {self.classes[0]!r}, and training needs two or more. "
                 "Give the folder that holds the class folders, or name the right label column."
@@ -97,10 +97,11 @@ class Draft:
         if not self.grouped:
             return _RANDOM
         unknown = int((self.slices.table["subject"] == "").sum())
+        how = "The split is stratified by class" if any(self.classes) else "The split is random"
         if not unknown:
-            return "The split is stratified by class, and keeps each subject ID on one side."
+            return f"{how}, and keeps each subject ID on one side."
         return (
-            f"The split is stratified by class. {unknown:,} of the {len(self.slices):,} slices "
+            f"{how}. {unknown:,} of the {len(self.slices):,} slices "
             "have no subject ID, so it keeps copies, neighbouring slices and look-alikes together, "
             f"in {len(set(self.units)):,} blocks. Pixels can miss some slices of a patient: give "
             "IDs if you have them."

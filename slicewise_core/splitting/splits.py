@@ -125,6 +125,8 @@ def _check_fold_count(labels: np.ndarray, units: np.ndarray, n_folds: int, unit:
         raise SlicewiseError(f"Cross-validation needs at least 2 folds, not {n_folds}.")
     per_class = pd.Series(units).groupby(labels).nunique()
     if (fewest := per_class.min()) < n_folds:
+        if not per_class.idxmin():
+            raise SlicewiseError(f"{n_folds} folds need as many {unit}s, and there are {fewest}.")
         fewer = f"Use at most {fewest} folds, add" if fewest > 1 else "Add"
         raise SlicewiseError(
             f"Class {per_class.idxmin()!r} has {fewest} {unit}{'s' * int(fewest > 1)}, fewer than "

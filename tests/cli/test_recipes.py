@@ -23,6 +23,10 @@ for source, folder in zip(sys.argv[1::2], sys.argv[2::2]):
 """
 
 
+# tests/workflows/segment does the same for `unet`.
+CLASSIFIERS = {name: path for name, path in shipped().items() if name != "unet"}
+
+
 def shrink(node):
     """Put a tiny untrained network in place of each pretrained one."""
     if isinstance(node, dict):
@@ -39,7 +43,7 @@ def runs(tmp_path_factory):
     slices = write_phantoms(root / "scans", subjects=7, slices=2, size=64)
     volumes = write_phantoms(root / "volumes", subjects=14, slices=2, size=64, volumes=True)
     pairs = []
-    for name, path in shipped().items():
+    for name, path in CLASSIFIERS.items():
         overlay = "model" not in read_yaml(path)
         config = shrink(load_config(["fesae", name] if overlay else name))
         (root / f"{name}.yaml").write_text(to_yaml(config), encoding="utf-8")
@@ -61,7 +65,7 @@ def runs(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("name", shipped())
+@pytest.mark.parametrize("name", CLASSIFIERS)
 def test_a_new_process_predicts_as_the_run_did(name, runs):
     scored = pd.read_csv(runs / name / "predictions.csv").set_index("path").filter(like="p_")
     again = pd.read_csv(runs / name / "again.csv").set_index("path")

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import slicewise
-from datamodules import SliceDataModule, parts
+from datamodules import SliceDataModule, spill
 from lightning_modules import FineTune, Tuning
 from slicewise import SlicewiseError
 from slicewise_core.data.phantoms import draw_subject
@@ -128,7 +128,7 @@ def test_training_slices_on_disk_give_the_same_network(studies, trainer, monkeyp
         return model.output.weight
 
     in_memory = train()
-    monkeypatch.setattr(parts, "_MOST_BYTES", 0)
+    monkeypatch.setattr(spill, "_MOST_BYTES", 0)
     assert train().equal(in_memory)
 
 

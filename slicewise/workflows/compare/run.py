@@ -106,7 +106,9 @@ def _run_recipe(shared: Job, path: Path, folder: RunFolder, tracker: Tracker) ->
         with distributed.sharing_errors():
             own = {key: item for key, item in load_config(path).items() if key in _RECIPE_SECTIONS}
             job = Job(shared.given | own, shared.data)
-            run_folds(job, job.new_model(), folder, tracker.group)
+            if (recipe := job.new_model()).learns_masks:
+                raise SlicewiseError("It outlines lesions, and `compare` ranks classifiers.")
+            run_folds(job, recipe, folder, tracker.group)
     except Exception as error:
         known = isinstance(error, SlicewiseError)
         logger.error("%s failed: %s", folder.path.name, error, exc_info=not known)

@@ -4,7 +4,7 @@ import copy
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -19,12 +19,16 @@ from slicewise.runs.config import (
     set_option,
     shipped,
 )
+from slicewise.runs.tasks.classification import Classification
 from slicewise_core.errors import SlicewiseError
 
 GOALS: dict[str, Literal["minimize", "maximize"]] = {
     "balanced_accuracy": "maximize",
     "accuracy": "maximize",
     "log_loss": "minimize",
+    "dice": "maximize",
+    "median_dice": "maximize",
+    "slice_dice": "maximize",
 }
 METHODS = ("bayes", "random", "grid")
 _ENTRIES = ("config", "parameters", "method", "metric", "name", "description")
@@ -86,13 +90,17 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Plan:
-    """What to search: `parameters`, by dotted key, on top of `config`."""
+    """What to search: `parameters`, by dotted key, on top of `config`.
+
+    Trials are ranked by `metric`, and the other `scores` are shown beside it.
+    """
 
     name: str
     config: Config
     parameters: dict[str, Parameter]
     method: str
     metric: str
+    scores: tuple[str, ...] = Classification.ranked_by
 
     @classmethod
     def read(
@@ -128,6 +136,12 @@ class Plan:
                 "combinations. Use the method bayes or random."
             )
         return plan
+
+    def ranked_by(self, scores: tuple[str, ...]) -> Self:
+        """Take the scores that the recipe has. The first ranks a sweep that names no metric."""
+        if self.metric not in ("", *scores):
+            raise SlicewiseError(f"This recipe's trials are ranked by one of {', '.join(scores)}.")
+        return replace(self, metric=self.metric or scores[0], scores=scores)
 
     @property
     def combinations(self) -> int:
@@ -184,7 +198,9 @@ def _check_key(key: str) -> None:
 
 
 def _metric(spec: Any) -> str:
-    spec = spec if isinstance(spec, dict) else {"name": spec or "balanced_accuracy"}
+    if not spec:
+        return ""
+    spec = spec if isinstance(spec, dict) else {"name": spec}
     name = str(spec.get("name")).removeprefix("validation/")
     if name not in GOALS or spec.get("goal", GOALS[name]) != GOALS[name]:
         known = ", ".join(f"validation/{metric} ({goal})" for metric, goal in GOALS.items())

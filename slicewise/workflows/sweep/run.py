@@ -14,6 +14,7 @@ from slicewise.runs.job import Job
 from slicewise.runs.opening import announce
 from slicewise.runs.results import content_digest
 from slicewise.runs.run_folder import RunFolder
+from slicewise.runs.tasks import task_of
 from slicewise.runs.tracking import Tracker
 from slicewise.runs.trainers import INCIDENTAL
 from slicewise.workflows.fit import fit
@@ -75,6 +76,7 @@ def sweep(
     job = Job(plan.config | {"trainer": plan.config["trainer"] | places[0]})
     folder.check([job.data.source, name, *config_files(plan.config)], overwrite)
     model = job.new_model()
+    plan = plan.ranked_by(task_of(job, model).ranked_by)
     _check_keys(plan, places[0])
     if not len(job.data.split.val):
         raise SlicewiseError(
@@ -171,6 +173,7 @@ def _finish(table: pd.DataFrame, runner: Trials, group: str) -> SweepResult:
         title=plan.name,
         trials=table,
         metric=plan.metric,
+        scores=plan.scores,
         lower_is_better=GOALS[plan.metric] == "minimize",
         log_scales={key: each.log for key, each in plan.parameters.items()},
         winner=metrics,

@@ -194,14 +194,14 @@ class Study:
         self._study.enqueue_trial(trial.params, {"deaths": deaths})
 
     def ranking(self) -> list[FrozenTrial]:
-        """The finished trials, best first. Log loss breaks ties."""
+        """The finished trials, best first. Log loss, where there is one, breaks ties."""
         sign = -1 if GOALS[self.plan.metric] == "maximize" else 1
 
         def merit(trial: FrozenTrial) -> tuple[float, ...]:
             if trial.state != TrialState.COMPLETE:
                 return (1 + ("error" in trial.user_attrs),)
             scores = trial.user_attrs["scores"]
-            return 0, sign * scores[self.plan.metric], scores["log_loss"]
+            return 0, sign * scores[self.plan.metric], scores.get("log_loss", 0)
 
         return sorted((each for each in self.counted() if each.state.is_finished()), key=merit)
 
@@ -219,6 +219,6 @@ def as_table(trials: list[FrozenTrial], plan: Plan) -> pd.DataFrame:
         | trial.user_attrs["settings"]
         for trial in trials
     ]
-    columns = ["trial", "state", *GOALS, "seconds", *plan.parameters, "error"]
+    columns = ["trial", "state", *plan.scores, "seconds", *plan.parameters, "error"]
     table = pd.DataFrame(rows, columns=columns, dtype=object)
-    return table.astype({"trial": int} | dict.fromkeys([*GOALS, "seconds"], float))
+    return table.astype({"trial": int} | dict.fromkeys([*plan.scores, "seconds"], float))

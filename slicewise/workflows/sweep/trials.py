@@ -14,11 +14,12 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from datamodules import SliceDataModule
-from lightning_modules import EstimatorHead, Recipe
+from lightning_modules import EstimatorHead
 from lightning_modules.network import NetworkStage
+from lightning_modules.staged import Staged
 from slicewise.runs.config import SECTIONS, Config, to_yaml
 from slicewise.runs.job import Job
-from slicewise.runs.results import validation_scores
+from slicewise.runs.tasks import task_of
 from slicewise.runs.tracking import Tracker
 from slicewise.workflows.sweep.study import Search
 from slicewise_core.errors import SlicewiseError
@@ -26,6 +27,8 @@ from slicewise_core.specs import construct, describe
 from slicewise_core.splitting.splits import Split
 
 _CHECKS = 10
+# What each epoch logs of a metric, by the last word of its name.
+_MONITORS = {"loss": "val_loss", "accuracy": "val_accuracy", "dice": "val_dice"}
 _SECONDS_BETWEEN_COLLECTIONS = 10
 # Where the slices of one file or subject lie in several parts, the later part gets them all.
 _PARTS = ("train", "val", "dropped", "test")
@@ -39,7 +42,7 @@ class Pruning(Callback):
 
     def __init__(self, trial: optuna.Trial, metric: str) -> None:
         self.trial, self.reported = trial, 0
-        self.monitor = "val_loss" if metric == "log_loss" else "val_accuracy"
+        self.monitor = _MONITORS[metric.rpartition("_")[2]]
 
     def on_train_epoch_end(self, trainer: Trainer, recipe: Any) -> None:
         stage, value = recipe.stage, trainer.callback_metrics.get(self.monitor)
@@ -69,6 +72,8 @@ class Trials:
             return Job(config, self.data.with_split(self.data.split))
         if not self._reread or self._reread[0] != config["data"]:
             data = construct(SliceDataModule, config["data"])
+            if self.data.masks_only:
+                data.serve_masks()
             data.split = _carry_split(self.data, data)
             self._reread = config["data"], data
         return Job(config, self._reread[1])
@@ -90,10 +95,12 @@ class Trials:
             except optuna.TrialPruned:
                 run.log({"pruned": True})
             else:
-                scores = validation_scores(recipe)
+                scores = task_of(job, recipe).validation(recipe, job.data)
+                if self.plan.metric not in scores:
+                    raise SlicewiseError(f"The validation part gives no {self.plan.metric}.")
                 if not all(map(math.isfinite, scores.values())):
                     raise SlicewiseError("Its validation scores are not finite.")
-                run.log_results({"validation": scores}, None, job.data.slices)
+                run.log_scores({"validation": scores}, (), is_tested=False)
                 return scores
         raise optuna.TrialPruned
 
@@ -105,7 +112,7 @@ class Trials:
             self._collected_at = time.monotonic()
 
     @contextmanager
-    def _saving_work(self, recipe: Recipe, config: Config) -> Iterator[None]:
+    def _saving_work(self, recipe: Staged, config: Config) -> Iterator[None]:
         """Leave out refits, and reuse a trained network while only other settings change."""
         for each in recipe.recipes():
             if isinstance(each, EstimatorHead):
@@ -128,7 +135,7 @@ class Trials:
             }
 
 
-def _has_ended(recipe: Recipe, title: str) -> bool:
+def _has_ended(recipe: Staged, title: str) -> bool:
     titles = list(recipe.plan)
     return bool(recipe.progress and title in titles[: titles.index(recipe.progress.stage)])
 

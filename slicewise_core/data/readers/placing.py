@@ -11,12 +11,13 @@ from slicewise_core.errors import SlicewiseError
 
 _SAME_VOXEL = 0.05  # Headers round their numbers.
 _LEAST_OVERLAP = 0.25
+_HIGHEST_LABEL = 2**16 - 1
 _CORNERS = np.array(list(product((0, 1), repeat=3)))
 _SAMPLES = np.array(list(product(np.linspace(1 / 16, 15 / 16, 8), repeat=3)))
 
 
 def place_mask(contents: Contents, scan: Grid, plane: Plane, is_picture: bool) -> np.ndarray:
-    """A mask as booleans on a scan's slices.
+    """A mask's uint16 labels on a scan's slices. The background is 0.
 
     Args:
         contents: The mask's file.
@@ -24,7 +25,7 @@ def place_mask(contents: Contents, scan: Grid, plane: Plane, is_picture: bool) -
         plane: The plane in which the scan is cut.
         is_picture: Whether the mask is a picture, which lies on the slices as they are shown.
     """
-    mask = _inside(contents, scan)
+    mask = _labels(contents, scan)
     own = mask.grid
     if not is_picture and _voxel_on_voxel(own, scan):
         return Volume(mask.values, scan).cut(plane).values
@@ -72,7 +73,7 @@ def voxel_map(stored: Grid, cut: Grid, onto_stored: Grid, onto: Grid) -> np.ndar
 def resample(
     values: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...], outside: float = 0
 ) -> np.ndarray:
-    """Interpolate linearly, or take a boolean mask's nearest voxels.
+    """Interpolate linearly.
 
     Args:
         values: An array with three axes.
@@ -82,15 +83,16 @@ def resample(
     """
     from scipy.ndimage import affine_transform
 
-    def nearest(flags: np.ndarray) -> np.ndarray:
-        flags = flags.view(np.uint8)
-        return affine_transform(flags, matrix, 0, shape, order=0, mode="grid-constant").view(bool)
-
-    if values.dtype == bool:
-        return nearest(values)
     result = affine_transform(values, matrix, 0, shape, order=1, mode="nearest")
-    result[~nearest(np.ones(values.shape, bool))] = outside
+    result[resample_labels(np.ones(values.shape, np.uint8), matrix, shape) == 0] = outside
     return result
+
+
+def resample_labels(labels: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Do as `resample`, but take the nearest voxel, and 0 where the array does not reach."""
+    from scipy.ndimage import affine_transform
+
+    return affine_transform(labels, matrix, 0, shape, order=0, mode="grid-constant")
 
 
 _NO_POSITION = (
@@ -99,11 +101,11 @@ _NO_POSITION = (
 )
 
 
-def _inside(contents: Contents, scan: Grid) -> Volume:
-    """What any layer marks. A one-hot mask's layer for the background does not count."""
+def _labels(contents: Contents, scan: Grid) -> Volume:
+    """A file's own labels, or a label per layer. A layer for the background does not count."""
     first = contents.volume(0)
     if contents.count == 1:
-        return Volume(first.values > (first.values.max() / 2 if first.lossy else 0), first.grid)
+        return Volume(_whole_numbers(first), first.grid)
     layers = np.stack([contents.volume(number).values for number in range(contents.count)])
     grid = first.grid
     if grid.shape != scan.shape and (*grid.shape[1:], contents.count) == scan.shape:
@@ -115,12 +117,27 @@ def _inside(contents: Contents, scan: Grid) -> Volume:
     marked = layers > 0
     corners = layers[(slice(None), *(-_CORNERS.T))].sum(1, dtype=float)
     background = int(corners.argmax())
+    others = np.delete(layers, background, 0)
     if are_shares:
-        return Volume(layers[background] < 0.5, grid)
-    others = np.logical_or.reduce(np.delete(marked, background, 0))
-    if corners.any() and (others != marked[background]).all():
-        return Volume(others, grid)
-    return Volume(others | marked[background], grid)
+        return Volume(
+            np.where(layers[background] < 0.5, others.argmax(0) + 1, 0).astype("u2"), grid
+        )
+    if corners.any() and ((others > 0).any(0) != marked[background]).all():
+        marked = others > 0
+    labels = np.zeros(grid.shape, np.uint16)
+    # Where layers overlap the smaller wins, so that a region inside another is kept.
+    for number in np.argsort(-marked.sum((1, 2, 3)), kind="stable"):
+        labels[marked[number]] = number + 1
+    return Volume(labels, grid)
+
+
+def _whole_numbers(mask: Volume) -> np.ndarray:
+    """Values that cannot be labels, such as a JPEG's or fractions, mark the one label 1."""
+    values, highest = mask.values, mask.values.max()
+    inside = values > (highest / 2 if mask.lossy else 0)
+    if mask.lossy or not highest <= _HIGHEST_LABEL or (values[inside] % 1).any():
+        return inside.astype(np.uint16)
+    return np.where(inside, values, 0).astype(np.uint16)
 
 
 def _by_affine(mask: Volume, scan: Grid, target: Grid) -> np.ndarray:
@@ -138,7 +155,7 @@ def _by_affine(mask: Volume, scan: Grid, target: Grid) -> np.ndarray:
         marked = np.argwhere(mask.values)
         if _lands(marked, own, target).mean() < 0.5:
             raise SlicewiseError("by their headers, most of what it marks lies outside its scan")
-    return resample(mask.values, matrix, target.shape)
+    return resample_labels(mask.values, matrix, target.shape)
 
 
 def _voxel_on_voxel(one: Grid, other: Grid) -> bool:

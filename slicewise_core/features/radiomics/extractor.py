@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from slicewise_core.data.options import View
+from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.radiomics import names
@@ -21,20 +22,33 @@ from slicewise_core.ops.checks import check_batch
 from slicewise_core.ops.components import label_components
 from slicewise_core.ops.denoise import DENOISERS, DenoiserName
 from slicewise_core.ops.morphology import dilate
+from slicewise_core.segmentation.saved import SavedSegmenter
 from slicewise_core.segmentation.solidity import SoliditySegmenter
 
 MAX_RING = 64
 
 
 class _RegionExtractor(Extractor):
-    """Measures the user's mask or, without one, what a segmenter finds."""
+    """Measures what a trained U-Net finds; else the user's mask; else what a threshold finds."""
 
     bytes_per_pixel = 48  # Buckets have a fixed size; this is for the denoiser and the segmenter.
 
-    def __init__(self, measure: Measurement, segmenter: SoliditySegmenter | None) -> None:
+    def __init__(
+        self, measure: Measurement, segmenter: SoliditySegmenter | None, unet: str | None
+    ) -> None:
         super().__init__()
+        if segmenter and unet:
+            raise SlicewiseError("Give segmenter or unet, not both: the U-Net finds every region.")
         self.measure, self.segmenter = measure, segmenter or SoliditySegmenter()
+        self.unet = SavedSegmenter(unet) if unet else None
         self.feature_names = list(measure.names)
+
+    def load_initial_weights(self) -> None:
+        if self.unet:
+            self.unet.opened()
+
+    def with_masks(self, slices: SliceSet, device: torch.device) -> SliceSet:
+        return self.unet.with_masks(slices, device) if self.unet else slices
 
     def check_features(self, features: Tensor, table: pd.DataFrame) -> None:
         if self.view.raw:
@@ -61,6 +75,7 @@ class Radiomics(_RegionExtractor):
         millimetres: Measure by the file's spacing, as PyRadiomics does, and not in pixels.
         rings: The outer radii, in pixels, of rings around the region. Each adds 93 features.
         position: Add five features of the region's place in the head.
+        unet: The checkpoint of a `unet`, whose outlines are then measured in place of any masks.
     """
 
     def __init__(
@@ -76,8 +91,9 @@ class Radiomics(_RegionExtractor):
         millimetres: bool = False,  # Configs and checkpoints of 0.1.0 lack it, and mean pixels.
         rings: Sequence[int] = (),
         position: bool = False,
+        unet: str | None = None,
     ) -> None:
-        super().__init__(Measurement(2, bin_width, wavelet, levels, filters), segmenter)
+        super().__init__(Measurement(2, bin_width, wavelet, levels, filters), segmenter, unet)
         if not all(isinstance(radius, int) and 0 < radius <= MAX_RING for radius in rings):
             raise SlicewiseError(f"rings must be whole numbers from 1 to {MAX_RING}, not {rings}.")
         self.denoise = _checked_denoiser(denoiser, denoiser_setting)
@@ -92,6 +108,8 @@ class Radiomics(_RegionExtractor):
         self, slices: Tensor, masks: Tensor | None = None, spacing: Tensor | None = None
     ) -> Tensor:
         check_batch(slices)
+        if masks is None and self.unet:
+            masks = self.unet(slices)
         if self.denoise is not None:
             slices = self.denoise(slices)
         if masks is None:
@@ -120,6 +138,7 @@ class Radiomics3D(_RegionExtractor):
         filters: Further images to measure. Each adds 93 features.
         resample_mm: First resample to cubic voxels with this side.
         segmenter: Outlines each slice of a volume that has no mask. The largest piece is measured.
+        unet: The checkpoint of a `unet`, whose outlines are then measured in place of any masks.
     """
 
     def __init__(
@@ -131,8 +150,9 @@ class Radiomics3D(_RegionExtractor):
         filters: Sequence[Filter] = (),
         resample_mm: float | None = None,
         segmenter: SoliditySegmenter | None = None,
+        unet: str | None = None,
     ) -> None:
-        super().__init__(Measurement(3, bin_width, wavelet, levels, filters), segmenter)
+        super().__init__(Measurement(3, bin_width, wavelet, levels, filters), segmenter, unet)
         if resample_mm is not None and not 0 < resample_mm < math.inf:
             raise SlicewiseError(f"resample_mm must be a positive number, not {resample_mm}.")
         self.resample_mm = resample_mm
@@ -144,6 +164,8 @@ class Radiomics3D(_RegionExtractor):
     ) -> Tensor:
         if slices.ndim != 5:
             raise SlicewiseError(f"Volumes must be (B, 1, D, H, W), not {tuple(slices.shape)}.")
+        if masks is None and self.unet:
+            raise SlicewiseError("A U-Net outlines volumes as they are read from their files.")
         if masks is None:
             masks = torch.stack([self._segment(volume[0]) for volume in slices])
         batch = _one_channel(slices, masks, spacing)

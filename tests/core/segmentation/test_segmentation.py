@@ -3,7 +3,11 @@ import pytest
 import torch
 
 from slicewise_core.errors import SlicewiseError
-from slicewise_core.segmentation.solidity import SoliditySegmenter, dice
+from slicewise_core.segmentation.solidity import SoliditySegmenter
+
+
+def dice(found, truth):
+    return 2 * (found & truth).sum() / (found.sum() + truth.sum())
 
 
 def head(height=120, width=100, *, lesion=True, arc=False):
@@ -52,12 +56,6 @@ def test_healthy_and_blank_slices_get_empty_masks_and_disturb_no_other(device):
     found = SoliditySegmenter()(slices)
     assert found.any((1, 2, 3)).tolist() == [False, False, True, False]
     assert torch.equal(found[2:3], SoliditySegmenter()(slices[2:3]))
-
-
-def test_dice():
-    found = torch.tensor([[1, 1, 0], [0, 0, 0], [1, 0, 0]]).bool()[:, None, None]
-    truth = torch.tensor([[0, 1, 1], [0, 0, 0], [0, 0, 0]]).bool()[:, None, None]
-    assert dice(found, truth).tolist() == [0.5, 1, 0]
 
 
 @pytest.mark.parametrize("settings", [{"threshold": 0.5}, {"good_solidity": 78.99}, {"skull": -1}])

@@ -33,7 +33,11 @@ def test_masks_mirror_the_source_at_their_own_size(tmp_path, device):
     summary = run(tmp_path / "in", tmp_path / "out", device)
     names = {"a/one.png", "two.v1.png", "head_000.png", "head_001.png"}
     overlays = {f"overlays/{name}" for name in names}
-    assert files(tmp_path / "out") == names | overlays | {"segmentation.csv"}
+    assert files(tmp_path / "out") == names | overlays | {
+        "segmentation.csv",
+        "volumes.csv",
+        "head_mask.nii.gz",
+    }
     mask = np.array(Image.open(tmp_path / "out/a/one.png"))
     overlay = np.array(Image.open(tmp_path / "out/overlays/a/one.png"))
     assert mask.shape == (80, 80)
@@ -58,6 +62,28 @@ def test_dice_is_reported_for_the_slices_that_have_masks(tmp_path):
     table = pd.read_csv(summary["table"], index_col="path")
     assert table["dice"].isna().tolist() == [True, False]
     assert table.loc["a.png", "area"] == found.sum()
+
+
+@pytest.mark.parametrize("placed", [True, False])
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (1, 2, 0)])
+def test_a_nifti_mask_lies_on_its_scan_and_is_read_back_as_it(order, placed, tmp_path):
+    class Brightest:
+        labels = (1,)
+
+        def outline(self, slices, is_volume):
+            return slices[:, 0] == 255
+
+    values = np.random.default_rng(0).integers(2, size=(5, 6, 7), dtype=np.uint8)
+    affine = np.diag([-2, 1.5, -3, 1])[:, [*order, 3]]
+    image = nibabel.Nifti1Image(values, affine if placed else None)
+    nibabel.save(image, tmp_path / "scan.nii")
+    run(tmp_path / "scan.nii", tmp_path / "out", segmenter=Brightest())
+    mask = nibabel.load(tmp_path / "out/scan_mask.nii.gz")
+    np.testing.assert_array_equal(mask.get_fdata(), values)
+    np.testing.assert_allclose(mask.affine, nibabel.load(tmp_path / "scan.nii").affine)
+    (tmp_path / "list.csv").write_text("path,mask\nscan.nii,out/scan_mask.nii.gz\n")
+    scores = run(tmp_path / "list.csv", tmp_path / "again", segmenter=Brightest())["scores"]
+    assert (scores["dice"], scores["hd95"]) == (1, 0)
 
 
 def test_names_stay_inside_and_apart():
