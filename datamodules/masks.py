@@ -109,7 +109,7 @@ class MaskStore:
     def _add(self, rows: Tensor, pixels: Tensor, masks: Tensor, is_volume: bool) -> None:
         size = self.settings[0]
         resized = interpolate(masks[:, None], (size, size), mode="nearest-exact")
-        self.planes[rows] = torch.cat([resize_slices(pixels, size), resized], 1)
+        self.planes[rows.tolist()] = torch.cat([resize_slices(pixels, size), resized], 1)
         self.has_lesion[rows] = masks.flatten(1).amax(1) > 0
         self.in_one_piece[rows] = share_of_largest(masks[None] > 0 if is_volume else masks > 0)
         if is_volume:

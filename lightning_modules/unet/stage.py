@@ -36,7 +36,7 @@ class MaskTuning:
             Without it, the last epoch is kept.
     """
 
-    epochs: int = 20
+    epochs: int = 30
     slices_per_epoch: int = 1536
     batch_size: int = 16
     learning_rate: float = 2e-3

@@ -54,9 +54,11 @@ class Segmentation(Task):
     joins_folds = True
 
     def check(self) -> None:
-        if self.job.aim != Aim() or self.job.data.negative_class is not None:
+        data = self.job.data
+        if self.job.aim != Aim() or data.negative_class is not None or data.covariates:
             raise SlicewiseError(
-                "This recipe outlines lesions, so it takes no operating point or negative class."
+                "This recipe outlines lesions, so it takes no operating point, negative class or "
+                "covariates."
             )
 
     def check_test(self, recipe: UNet, rows: np.ndarray) -> None:

@@ -5,14 +5,18 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
+from PIL import Image
 from torch import Tensor
 
+from lightning_modules import UNet
 from slicewise.runs.config import load_config, shipped
 from slicewise.runs.job import Job
 from slicewise.runs.model import Model
@@ -93,15 +97,36 @@ def _recipe_outputs(
     trainer = {"accelerator": device.type, "max_epochs": 1, "enable_progress_bar": False}
     trainer["devices"] = 1 if device.index is None else [device.index]
     job = Job(load_config([_with_random_weights(load_config(name)), {"trainer": trainer}], source))
-    job.trainers.fit(recipe := job.new_model(), job.data, source.parent)
-    tables = (Model(recipe, place).predict(slices) for place in (device, torch.device("cpu")))
+    recipe: Any = job.new_model()
+    places = device, torch.device("cpu")
+    if isinstance(recipe, UNet):
+        recipe.tuning = replace(recipe.tuning, slices_per_epoch=32)
+        _add_masks(source)
+        job.trainers.fit(recipe, job.data, source.parent)
+        depth = recipe.segmenter.architecture.depth
+        pixels = torch.from_numpy(np.stack(slices))[:, None].repeat(1, depth, 1, 1)
+        return [recipe.to(place)(pixels.to(place)).detach().cpu() for place in places]
+    job.trainers.fit(recipe, job.data, source.parent)
+    tables = (Model(recipe, place).predict(slices) for place in places)
     return [torch.tensor(table.filter(like="p_").to_numpy()) for table in tables]
+
+
+def _add_masks(manifest: Path) -> None:
+    """Give each phantom a mask of what is bright in it."""
+    table = pd.read_csv(manifest)
+    table["mask"] = table["path"].str.replace(".png", "_mask.png")
+    for path, mask in zip(table["path"], table["mask"], strict=True):
+        with Image.open(manifest.parent / path) as image:
+            Image.fromarray(np.asarray(image) > 190).save(manifest.parent / mask)
+    table.to_csv(manifest, index=False)
 
 
 def _with_random_weights(spec: Any) -> Any:
     if isinstance(spec, dict):
         if spec.get("class_path", "").endswith(".Backbone"):
             spec["init_args"]["weights"] = "random"
+        if spec.get("class_path", "").endswith(".UNet"):
+            spec["init_args"]["network"]["weights"] = "random"
         for item in spec.values():
             _with_random_weights(item)
     return spec
