@@ -8,10 +8,20 @@ from slicewise.runs.config import read_yaml, shipped, summary
 def demo(args: list[str]) -> None:
     parser = new_parser("demo")
     add_out(parser, "The run folder; by default a new one in runs/.", required=False)
+    parser.add_argument(
+        "--bids",
+        action="store_true",
+        help="Only write the tutorial's BIDS folders of phantoms, by default into phantoms/.",
+    )
     given = parser.parse_args(args)
 
+    from slicewise.workflows.demo import demo, write_tutorial_data
+
+    if given.bids:
+        known, new = write_tutorial_data(given.out or "phantoms", overwrite=given.overwrite)
+        return print(f"Synthetic heads with labels: {known}\nNew ones to predict: {new}")
+
     from slicewise.runs.run_folder import default_folder
-    from slicewise.workflows.demo import demo
 
     out = given.out or default_folder("demo")
     print_run(demo(out, overwrite=given.overwrite), out)

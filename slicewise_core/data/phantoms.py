@@ -1,15 +1,19 @@
 """Synthetic head slices for the demo and the tests. They are drawings, not anatomy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
-from slicewise_core.files import write_csv
+from slicewise_core.files import atomic_path, write_csv, write_json, write_text
 
 CLASSES = ("alzheimer", "normal", "stroke", "tumour")
+
+_DESCRIPTION, _BIDS_NAME = "dataset_description.json", "Slicewise's synthetic phantoms"
+_BIDS_SHAPE = (16, 64, 64)
+_BIDS_MILLIMETRES = (7.0, 3.5, 3.5)
 
 
 def draw_subject(label: str, slices: int, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -72,3 +76,52 @@ def write_phantoms(
     manifest = folder / "manifest.csv"
     write_csv(manifest, pd.DataFrame(rows, columns=["path", "label", "subject"]))
     return manifest
+
+
+def draw_study(has_tumour: bool, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Draw the T1w and FLAIR volumes of one head. A tumour fills three or four of the slices."""
+    count, size, _ = _BIDS_SHAPE
+    depths = np.linspace(-0.5, 0.5, count) + rng.uniform(0.005, 0.025)
+    t1 = _draw("normal", depths, size, rng).astype(float)
+    # The scalp stays brighter than a tumour, which would else darken every slice of its volume.
+    flair = np.interp(t1, (0, 60, 160, 255), (0, 30, 100, 255))
+    if has_tumour:
+        y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j]
+        top, side = rng.uniform(-0.25, 0.25), rng.choice([-1, 1]) * rng.uniform(0.26, 0.34)
+        across = np.hypot(y - top, x - side) / rng.uniform(0.17, 0.21)
+        along = (depths[:, None, None] - rng.uniform(-0.3, 0.3)) / 0.12
+        inside = np.hypot(across, along) < 1
+        t1[inside], flair[inside] = 0.7 * t1[inside], flair[inside] + 95
+    return {"T1w": t1.astype(np.uint8), "FLAIR": flair.astype(np.uint8)}
+
+
+def write_bids(
+    folder: Path, studies: Mapping[str, Mapping[str, np.ndarray]], labels: Sequence[str] = ()
+) -> None:
+    """Write volumes as a BIDS data set.
+
+    Args:
+        folder: Its root.
+        studies: Each participant's volumes from `draw_study`, by ID.
+        labels: Each one's diagnosis, for participants.tsv.
+    """
+    import nibabel
+
+    write_json(folder / _DESCRIPTION, {"Name": _BIDS_NAME, "BIDSVersion": "1.9.0"})
+    # The axes of a drawing run to the patient's top, back and left.
+    affine = np.diag([*(np.array(_BIDS_MILLIMETRES) * (1, -1, -1))[::-1], 1])
+    for subject, volumes in studies.items():
+        for sequence, volume in volumes.items():
+            with atomic_path(folder / subject / "anat" / f"{subject}_{sequence}.nii") as partial:
+                nibabel.Nifti1Image(volume.T, affine).to_filename(partial)
+    table = pd.DataFrame({"participant_id": list(studies)})
+    table = table.assign(diagnosis=labels) if labels else table
+    write_text(
+        folder / "participants.tsv", table.to_csv(sep="\t", index=False, lineterminator="\n")
+    )
+
+
+def is_phantom_bids(folder: Path) -> bool:
+    """Tell whether `write_bids` wrote a folder, which may then be written over."""
+    description = folder / _DESCRIPTION
+    return description.is_file() and _BIDS_NAME.encode() in description.read_bytes()
