@@ -20,6 +20,7 @@ from slicewise_core.checkpoints import (
     save_tensors,
 )
 from slicewise_core.data.options import ReadOptions
+from slicewise_core.data.source_options import sequences_to_read
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.pretrained.hub import without_hub
 from slicewise_core.specs import (
@@ -90,14 +91,7 @@ class Checkpointed(Configurable, LightningModule):
 
     def sequences_to_read(self, given: list[str] | None = None) -> list[str]:
         """Return the sequences to take from new scans: the model's own, unless others are given."""
-        if given is None:
-            return self.sequences
-        if max(len(given), 1) != max(len(self.sequences), 1):
-            raise SlicewiseError(
-                f"The model takes {self.sequences or 'one sequence'}, and was given {given}."
-            )
-        # Its own names are matched by name, whatever their order.
-        return self.sequences if set(given) == set(self.sequences) else given
+        return sequences_to_read(self.sequences, given)
 
     def widen(self, sequences: list[str]) -> None:
         """Make the first layers, and those that depend on them, take several sequences."""

@@ -1,4 +1,4 @@
-"""Classify brain MRI slices, with a score that holds on new patients.
+"""Classify patients from brain MRI, with a score that holds on new ones.
 
 The names here load on first use, so that `slicewise --help` need not import torch.
 """

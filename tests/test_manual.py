@@ -10,6 +10,9 @@ import sys
 import zipfile
 from pathlib import Path
 
+import nibabel
+import numpy as np
+import pandas as pd
 import pytest
 
 from slicewise.runs.config import shipped
@@ -18,7 +21,7 @@ from slicewise_core.data.phantoms import write_phantoms
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need real data, a download or a database, or have a test of their own below.
-ELSEWHERE = r"DATA/|fetch |--storage|--config best|slicewise demo"
+ELSEWHERE = r"DATA/|fetch |--storage|--config best|slicewise demo|phantoms/|runs/tutorial"
 
 
 def blocks(page, language):
@@ -57,6 +60,31 @@ def test_what_a_page_shows_works(page, run, fesae_run, tmp_path, monkeypatch):
         assert status == 0, f"{line}\n{printed}"
         assert "--out" not in args or Path(args[args.index("--out") + 1]).exists()
     exec("\n".join(content for name, content in blocks(page, "python") if not name), {})
+
+
+def test_the_tutorial_leads_to_the_pages_that_it_describes(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
+    for line in re.findall(r"^slicewise (.+)$", text, re.MULTILINE):
+        status, printed = run(*shlex.split(line))
+        assert status == 0, f"{line}\n{printed}"
+    assert all(Path(name).exists() for name in re.findall(r"`((?:pages|runs|phantoms)/\S+)`", text))
+
+    verdicts = pd.read_csv("pages/predictions.subjects.csv", keep_default_na=False)
+    assert list(verdicts["prediction"]) == ["tumour", "control", ""]
+    # Only the tumour is brighter on FLAIR than on T1.
+    flair, t1 = map(nibabel.load, sorted(Path("phantoms/new-patients/sub-101/anat").iterdir()))
+    lesion = set(np.flatnonzero((flair.get_fdata() > t1.get_fdata() + 20).any(axis=(0, 1))))
+    page = Path("pages/sub-101.html").read_text(encoding="utf-8")
+    shown = [int(each) for each in re.findall(r"<b>\S+, slice (\d+)</b>", page)]
+    assert len(shown) == page.count('alt="heat map"') == 3 and set(shown[:2]) <= lesion
+    assert len(lesion) <= 4 and "No verdict" in Path("pages/sub-103.html").read_text("utf-8")
+
+    status, printed = run("demo", "--bids")
+    assert status == 1 and "--overwrite" in printed
+    Path("phantoms/study/dataset_description.json").write_text('{"Name": "A real study"}')
+    status, printed = run("demo", "--bids", "--overwrite")
+    assert status == 1 and "not of phantoms" in printed
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)

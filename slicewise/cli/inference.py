@@ -1,4 +1,4 @@
-"""Commands that use a checkpoint."""
+"""Commands that score, explain or export a checkpoint."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,8 +11,6 @@ from slicewise.cli.arguments import add_checkpoint, add_out, new_parser
 from slicewise.cli.lightning import SlicewiseCLI
 from slicewise.cli.printing import print_run, print_table
 from slicewise.runs.targets import locked
-from slicewise_core import distributed
-from slicewise_core.errors import SlicewiseError
 
 
 def _parse(
@@ -48,22 +46,6 @@ def test(args: list[str]) -> None:
     _score("test", "test", args)
 
 
-def predict(args: list[str]) -> None:
-    cli, arguments = _parse("predict", args, "A .csv or .parquet file.")
-    table = slicewise.predict(**arguments)
-    if distributed.rank():
-        return
-    print_table(("Prediction", "Slices"), table["prediction"].value_counts().items())
-    if "flagged" in table:
-        flagged = table["flagged"].eq(True).sum()
-        print(f"Slices past the model's operating point (column `flagged`): {flagged:,}.")
-    if unfamiliar := table["unfamiliar"].eq(True).sum():
-        print(f"Slices unlike the training data (column `unfamiliar`): {unfamiliar:,}.")
-    print(f"Predictions: {arguments['out']}")
-    if "error" in table and not cli.config.data.skip_bad:
-        raise SlicewiseError(f"Unreadable files (column `error`): {table['error'].count():,}.")
-
-
 def explain(args: list[str]) -> None:
     from slicewise.workflows.explain import MAX_SLICES
 
@@ -72,7 +54,7 @@ def explain(args: list[str]) -> None:
             "--max_slices",
             type=int,
             default=MAX_SLICES,
-            help="The most slices to draw, shared among the predicted classes.",
+            help="The most slices to draw, first those that decided a patient's verdict.",
         )
 
     out = "The folder for the heat maps, the ranking and the report."

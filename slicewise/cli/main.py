@@ -18,13 +18,13 @@ from slicewise_core.memory import collect_garbage_seldom, reuse_freed_memory
 COMMANDS = {
     "demo": ("tools", "Fit and predict on synthetic phantoms"),
     "fit": ("training", "Train a recipe, and score it on held-out patients"),
-    "crossval": ("training", "Score a recipe on every slice, out of fold"),
+    "crossval": ("training", "Score a recipe on every patient, out of fold"),
     "compare": ("training", "Rank several recipes on the same folds"),
     "sweep": ("sweep", "Search a recipe's settings"),
     "validate": ("inference", "Score a checkpoint on the validation part, or on all scans"),
     "test": ("inference", "Score a checkpoint on the test part, or on all scans"),
-    "predict": ("inference", "Classify scans with a checkpoint"),
-    "explain": ("inference", "Draw heat maps, and rank the features that matter"),
+    "predict": ("predict", "Give each patient a verdict, from a checkpoint or an ONNX file"),
+    "explain": ("inference", "Show the slices that decided, and the features that matter"),
     "export": ("inference", "Write a checkpoint as ONNX"),
     "audit": ("scans", "Look for leaks and shortcuts in a data set"),
     "features": ("scans", "Write a recipe's features as a table"),
@@ -43,7 +43,7 @@ def usage() -> str:
     commands = "\n".join(f"  {name:<10}{line}" for name, (_, line) in COMMANDS.items())
     return (
         "usage: slicewise COMMAND [options]\n\n"
-        "Classifies brain MRI slices. A research tool, not a medical device.\n\n"
+        "Classifies patients from their brain MRI scans. A research tool, not a medical device.\n\n"
         f"{commands}\n\n"
         "Start with: slicewise fit --config fesae --data.source FOLDER --out RUN\n"
         "`slicewise COMMAND --help` lists a command's options."

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from lightning_modules.staged import Staged
 from slicewise.runs.config import Config, load_config
+from slicewise.runs.exported import is_exported
 from slicewise.runs.job import Job
 from slicewise.runs.model import Model, load
 from slicewise_core.data.source_options import SourceOptions
+from slicewise_core.errors import SlicewiseError
 from slicewise_core.specs import describe
 
 
@@ -21,6 +23,10 @@ def open_checkpoint(
         config: The user's settings.
         trust: Class paths of the user's own that the checkpoint may use.
     """
+    if is_exported(checkpoint):
+        raise SlicewiseError(
+            f"Only `predict` takes an ONNX file. Give the checkpoint, not {checkpoint}."
+        )
     model = load(checkpoint, device="cpu", trust=trust)
     job = job_for(model.recipe, config)
     model.device = job.device

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,17 +14,15 @@ from torch import Tensor
 from lightning_modules import Recipe
 from lightning_modules.patients import encoded
 from slicewise.runs.overlap import Seen, load_seen
+from slicewise.runs.tables import class_table, patient_tables, slice_table
 from slicewise_core import distributed
 from slicewise_core.checkpoints import read_checkpoint
 from slicewise_core.data.options import ReadOptions
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.devices import choose_device
 from slicewise_core.errors import SlicewiseError
-from slicewise_core.evaluation.operating_point import flag
-from slicewise_core.evaluation.outcomes import probability_columns
 from slicewise_core.evaluation.patients.bags import padded, rows_by_owner
 from slicewise_core.evaluation.subjects import (
-    pool_subjects,
     subject_numbers,
     verdict_columns,
     voters,
@@ -126,16 +125,10 @@ class Model:
 
         A volume or picture with no ID is a subject of its own, named by its path.
         """
-        found, rows = self._examine(slices, features), slices.table
-        names = rows["scan"].where(rows["scan"] != "", rows["path"])
-        table = self._slice_table(slices, found).assign(subject=rows["subject"], group=names)
-        table = self._with_verdicts(slices, table, found)
-        subjects = pool_subjects(table, self.classes).drop(columns="group")
-        if "subjects" in (point := self.recipe.operating_point or {}):
-            flagged = pd.Series(flag(subjects, self.classes, point, "subjects"), dtype="boolean")
-            subjects["flagged"] = flagged.where(subjects["prediction"] != "")
-        table = table.assign(subject=rows["subject"].where(rows["subject"] != "", names))
-        return table.drop(columns=["group", *verdict_columns(self.classes)]), subjects
+        found = self._examine(slices, features)
+        table, point = self._slice_table(slices, found), self.recipe.operating_point
+        pool = partial(self._with_verdicts, slices, found=found)
+        return patient_tables(slices, self.classes, point, table, pool)
 
     def predict_for_scoring(
         self, slices: SliceSet, features: Tensor, truth: pd.DataFrame
@@ -180,11 +173,9 @@ class Model:
         return [torch.cat(each).cpu() for each in zip(*results, strict=True)]
 
     def _slice_table(self, slices: SliceSet, found: _Findings) -> pd.DataFrame:
-        table = self._table(slices, self.recipe.fused(found.logits, found.covariates).softmax(1))
-        table["unfamiliar"] = found.unfamiliar.numpy() | slices.table["blank"].to_numpy()
-        if point := self.recipe.operating_point:
-            table["flagged"] = flag(table, self.classes, point)
-        return table
+        probabilities = self.recipe.fused(found.logits, found.covariates).softmax(1).numpy()
+        point = self.recipe.operating_point
+        return slice_table(slices, self.classes, point, probabilities, found.unfamiliar.numpy())
 
     def _with_verdicts(
         self, slices: SliceSet, table: pd.DataFrame, found: _Findings, fuses: bool = True
@@ -199,11 +190,7 @@ class Model:
         return with_verdicts(table, self.classes, owners, verdicts.numpy(), weights.numpy())
 
     def _table(self, slices: SliceSet, probabilities: Tensor) -> pd.DataFrame:
-        values = probabilities.cpu().numpy()
-        table = slices.table[["path", "slice"]].assign(
-            prediction=np.array(self.classes, dtype=object)[values.argmax(axis=1)]
-        )
-        return table.join(pd.DataFrame(values, columns=probability_columns(self.classes)))
+        return class_table(slices, self.classes, probabilities.cpu().numpy())
 
 
 def load(

@@ -17,7 +17,9 @@ _POOLED_COLUMNS = (
 )
 
 
-def check_targets(out: Path, names: Iterable[str], inputs: Inputs, overwrite: bool) -> None:
+def check_targets(
+    out: Path, names: Iterable[str], inputs: Inputs, overwrite: bool, option: str = "--out"
+) -> None:
     """Refuse files that would land outside their folder, on an input or, unless asked, on any file.
 
     Args:
@@ -25,16 +27,19 @@ def check_targets(out: Path, names: Iterable[str], inputs: Inputs, overwrite: bo
         names: The files to write, relative to it.
         inputs: The files that the command reads.
         overwrite: Whether other files may be replaced.
+        option: The one that names the folder.
     """
     targets = [out / name for name in names]
     try:
         if out.is_file():
-            raise SlicewiseError(f"{out} is a file; --out takes a folder.")
+            raise SlicewiseError(f"{out} is a file; {option} takes a folder.")
         for folder in {target.parent for target in targets}:
             if folder.is_file():
-                raise SlicewiseError(f"{folder} is in the way. Move it, or choose another --out.")
+                raise SlicewiseError(
+                    f"{folder} is in the way. Move it, or choose another {option}."
+                )
             if not folder.resolve().is_relative_to(out.resolve()):
-                raise SlicewiseError(f"{folder} is a link out of {out}. Choose another --out.")
+                raise SlicewiseError(f"{folder} is a link out of {out}. Choose another {option}.")
         if not (existing := [target for target in targets if target.exists()]):
             return
         files = (Path(each).expanduser() for each in inputs if each)
@@ -43,12 +48,12 @@ def check_targets(out: Path, names: Iterable[str], inputs: Inputs, overwrite: bo
             if _identity(target) in read:
                 raise SlicewiseError(
                     f"{target} is one of the inputs, and no command may replace its input. "
-                    "Choose another --out."
+                    f"Choose another {option}."
                 )
     except OSError as error:
         raise SlicewiseError(f"Cannot write to {out}: {error.strerror or error}") from error
     if not overwrite:
-        raise SlicewiseError(f"{existing[0]} exists. Choose another --out, or add --overwrite.")
+        raise SlicewiseError(f"{existing[0]} exists. Choose another {option}, or add --overwrite.")
 
 
 def _identity(file: Path) -> tuple[int, int]:

@@ -70,6 +70,10 @@ class Covariate:
         shares = cells.value_counts().sort_index() / len(cells)
         return cls(name, mean, deviation, shares.index.tolist(), shares.tolist())
 
+    def cells(self, table: pd.DataFrame) -> pd.Series:
+        """Return its column of a table as tidy text."""
+        return _column(table, self.name)
+
     def encode(self, table: pd.DataFrame) -> np.ndarray:
         """Return (N, C) inputs, near 0 on average and 0 where a value tells nothing."""
         cells, inputs = _column(table, self.name), []

@@ -50,3 +50,13 @@ class SourceOptions:
             on_bad="skip" if self.skip_bad else "raise",
             listener=listener,
         )
+
+
+def sequences_to_read(own: list[str], given: list[str] | None) -> list[str]:
+    """Return the sequences to take from new scans: a model's own, unless others are given."""
+    if given is None:
+        return own
+    if max(len(given), 1) != max(len(own), 1):
+        raise SlicewiseError(f"The model takes {own or 'one sequence'}, and was given {given}.")
+    # Its own names are matched by name, whatever their order.
+    return own if set(given) == set(own) else given

@@ -10,7 +10,7 @@ from slicewise_core.evaluation.outcomes import probability_columns, require_colu
 # Subjects of one class only are often the plain cases, so they cannot speak for many others.
 MAX_LEFT_OUT = 0.2
 DECIDING_SLICES = 3
-_LEAST_VOTES = 1 / 3  # of the slices that are not blank
+LEAST_VOTES = 1 / 3  # of the slices that are not blank
 _CARRIED = ("group", "block", "leak_free", "fold")
 
 
@@ -44,9 +44,7 @@ def subject_numbers(predictions: pd.DataFrame) -> np.ndarray:
 def voters(owners: np.ndarray, unfamiliar: np.ndarray, blank: np.ndarray) -> np.ndarray:
     """Mark the slices that vote: the familiar ones of subjects who have enough of them."""
     votes = ~(unfamiliar | blank)
-    return (
-        votes & (np.bincount(owners, votes) >= _LEAST_VOTES * np.bincount(owners, ~blank))[owners]
-    )
+    return votes & (np.bincount(owners, votes) >= LEAST_VOTES * np.bincount(owners, ~blank))[owners]
 
 
 def with_verdicts(

@@ -43,10 +43,15 @@ class PerSequence(Extractor):
 
     def forward(self, slices: Tensor, masks: Tensor | None = None, *spacing: Tensor) -> Tensor:
         """Map (B, C, H, W) slices to (B, C × F) features. A channel of zeros counts as missing."""
+        return self.of_present(slices, slices.float().abs().flatten(2).amax(2) > 0, masks, *spacing)
+
+    def of_present(
+        self, slices: Tensor, present: Tensor, masks: Tensor | None = None, *spacing: Tensor
+    ) -> Tensor:
+        """Do as `forward`, given (B, C) booleans that tell a missing channel from a blank one."""
         channels = slices.split(1, dim=1)
         features = torch.stack([self.inner(each, masks, *spacing) for each in channels], 1)
-        is_present = slices.float().abs().flatten(2).amax(2).unsqueeze(-1) > 0
-        return features.where(is_present, self.usual).flatten(1)
+        return features.where(present.unsqueeze(-1), self.usual).flatten(1)
 
 
 def for_sequences(extractor: Extractor, sequences: Sequence[str]) -> Extractor:

@@ -44,6 +44,7 @@ def explanation_page(
     *,
     title: str,
     method: str,
+    pooling: str,
     maps: pd.DataFrame,
     pictures: Sequence[str],
     ranking: pd.DataFrame,
@@ -51,6 +52,7 @@ def explanation_page(
 ) -> str:
     """`pictures` belong to the first rows of `maps`, and `ranking` is from `rank_features`."""
     shown = maps.head(len(pictures)).assign(picture=list(pictures))
+    deciding, others = shown[shown["deciding"] > 0], shown[shown["deciding"] == 0]
     return render(
         "explanation.html",
         title=title,
@@ -59,7 +61,12 @@ def explanation_page(
         n_maps=len(maps),
         n_features=len(ranking),
         n_shown=len(shown),
-        galleries={name: rows.to_dict("records") for name, rows in shown.groupby("prediction")},
+        pooling=pooling,
+        patients=[
+            rows.sort_values("deciding").to_dict("records")
+            for _, rows in deciding.groupby(["verdict", "subject"])
+        ],
+        galleries={name: rows.to_dict("records") for name, rows in others.groupby("prediction")},
         groups=_leading_groups(ranking),
         correlated=CORRELATED,
         has_embeddings=ranking["feature"].str.contains(r"(?:^|\.)embedding_\d+$").any(),

@@ -11,10 +11,8 @@ from datamodules import SliceDataModule, spill
 from lightning_modules import FineTune, Tuning
 from slicewise import SlicewiseError
 from slicewise_core.data.phantoms import draw_subject
-from slicewise_core.data.slices import SliceSet
 from slicewise_core.features.backbone import Backbone
 from slicewise_core.features.sequences import for_sequences
-from slicewise_core.onnx_graph import run_onnx
 from slicewise_core.specs import describe
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -108,10 +106,9 @@ def test_the_commands_take_sequences(name, make, run, studies, tmp_path):
     assert status == 1 and "['t1', 'flair']" in printed
 
     assert slicewise.export(model[1], out=tmp_path / "m.onnx")["sequences"] == ["t1", "flair"]
-    pixels = np.concatenate([each.pixels for each in SliceSet.open(studies).batches()])
-    exported = run_onnx((tmp_path / "m.onnx").read_bytes(), {"pixels": torch.from_numpy(pixels)})
+    exported = slicewise.predict(tmp_path / "m.onnx", studies, out=tmp_path / "onnx.csv")
     np.testing.assert_allclose(
-        exported[0], pd.read_csv(tmp_path / "p.csv").filter(like="p_"), atol=0.03
+        exported.filter(like="p_"), pd.read_csv(tmp_path / "p.csv").filter(like="p_"), atol=0.03
     )
 
 

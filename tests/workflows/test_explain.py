@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -64,7 +65,11 @@ def trained(scans, tmp_path_factory):
 
     def checkpoint(name):
         if not (runs / name).exists():
-            settings = {"data.test_fraction": 0, "trainer.max_epochs": 25}
+            settings = {
+                "data.test_fraction": 0,
+                "data.negative_class": "<i>&",
+                "trainer.max_epochs": 25,
+            }
             slicewise.fit(RECIPES[name], scans / "train.csv", out=runs / name, settings=settings)
         return runs / name / "model.ckpt"
 
@@ -100,6 +105,22 @@ def test_the_cap_is_said_aloud_and_shared_among_classes(trained, scans, tmp_path
     assert {tmp_path / name for name in maps["heatmap"]} == set(tmp_path.rglob("*.png"))
     assert "Predicted &lt;i&gt;&amp;" in page and "<i>" not in page
     assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 6
+
+
+def test_the_slices_that_decided_come_first(trained, scans, tmp_path):
+    """Seeds 1 and 3 have a lesion, and each stands among four healthy slices of its patient."""
+    seeds = {"a": [0, 2, 1, 4, 6], "b": [8, 10, 12, 14, 3], "c": [16, 18, 20, 22, 24]}
+    rows = [(scans / f"{seed}.png", name) for name, own in seeds.items() for seed in own]
+    pd.DataFrame(rows, columns=["path", "subject"]).to_csv(tmp_path / "in.csv", index=False)
+    out, checkpoint = tmp_path / "out", trained("network")
+    result = slicewise.explain(checkpoint, tmp_path / "in.csv", out=out, max_slices=7)
+    table = slicewise.predict(checkpoint, tmp_path / "in.csv", out=tmp_path / "p.csv")
+    deciding = result.maps[result.maps["deciding"] > 0]
+    assert set(deciding["path"]) == set(table["path"][table["deciding"] > 0])
+    first = deciding[deciding["deciding"] == 1].set_index("subject")["path"]
+    assert [Path(first[name]).stem for name in "ab"] == ["1", "3"]
+    page = result.report.read_text(encoding="utf-8")
+    assert "The slices that decided" in page and page.count("Share of the verdict") == len(deciding)
 
 
 def test_occluded_slices_stay_out_of_the_cache(trained, scans, tmp_path, empty_cache, monkeypatch):

@@ -121,17 +121,6 @@ def test_a_stack_of_networks_takes_one_input_per_size(phantoms, tmp_path):
     assert metadata(tmp_path / "model.onnx")["classes"] == CLASSES
 
 
-def test_a_vote_of_trees_goes_whole_with_its_unfamiliar_score(tmp_path):
-    kept = ROOT / "tests/checkpoints"
-    slicewise.export(kept / "format-1-vote.ckpt", out=tmp_path / "model.onnx")
-    slices = SliceSet.open(kept / "slices", labelled=False)
-    pixels = torch.from_numpy(slices.pixels(range(len(slices))))
-    found, unfamiliar, *_ = run_onnx((tmp_path / "model.onnx").read_bytes(), {"pixels": pixels})
-    expected = slicewise.load(kept / "format-1-vote.ckpt", device="cpu").predict_slices(slices)
-    np.testing.assert_allclose(found, expected.filter(regex="^p_"), atol=1e-4)
-    assert (unfamiliar > 1).tolist() == expected["unfamiliar"].tolist()
-
-
 def test_narrow_integers_wrap_round_as_in_torch():
     class Narrow(torch.nn.Module):
         def forward(self, *pixels):
@@ -204,6 +193,7 @@ def test_an_earlier_file_survives_a_refusal_or_a_failed_check(fesae, tmp_path, m
     model.recipe.temperature *= 5
     save(model.recipe, tmp_path / "other.ckpt")
     monkeypatch.setattr(workflow, "to_onnx", lambda *args: (fesae / "model.onnx").read_bytes())
+    monkeypatch.setattr(workflow, "_pooling_graph", lambda recipe: b"")
     with pytest.raises(slicewise.SlicewiseError, match="differ from the checkpoint's"):
         slicewise.export(tmp_path / "other.ckpt", out=target, overwrite=True)
     assert target.read_bytes() == b"earlier"

@@ -20,40 +20,63 @@ _ROUNDING = 1e-3  # In standard deviations of a feature.
 _TYPICAL_ROWS = 64
 
 
-def trial_inputs(sizes: Sequence[int], channels: int) -> dict[str, Tensor]:
+def trial_inputs(module: FromPixels) -> dict[str, Tensor]:
     """Phantoms of every class, noise and a blank, at each size and under the inputs' names."""
-    rng = np.random.default_rng(0)
+    rng, channels = np.random.default_rng(0), max(len(module.recipe.sequences), 1)
     slices = [draw_subject(label, 1, STANDARD_SIZE, rng)[0] for label in CLASSES]
     slices += [slices[-1][30:, :-50], rng.random((32, 32)), np.zeros((32, 32))]
-    return {
-        "pixels" if len(sizes) == 1 else f"pixels_{size}": torch.from_numpy(
+    inputs = {
+        "pixels" if len(module.sizes) == 1 else f"pixels_{size}": torch.from_numpy(
             np.stack([resize(to_uint8(each), size) for each in slices])[:, None].repeat(channels, 1)
         )
-        for size in sizes
+        for size in module.sizes
     }
+    if module.takes_present:
+        inputs["present"] = torch.ones(len(slices), channels, dtype=torch.bool)
+        inputs["present"][1, 0] = False
+    return inputs | _trial_covariates(module.recipe, len(slices))
+
+
+def trial_evidence(recipe: Recipe) -> dict[str, Tensor]:
+    """The pooling's inputs for a made-up subject, of whose slices every third has no vote."""
+    features = _typical_features(recipe)
+    evidence = recipe.pooling.evidence(recipe.probabilities(features), features)
+    votes = torch.arange(len(features)) % 3 > 0
+    return {"evidence": evidence, "votes": votes} | _trial_covariates(recipe, len(features))
+
+
+def _trial_covariates(recipe: Recipe, rows: int) -> dict[str, Tensor]:
+    if not recipe.fusion:
+        return {}
+    shape = rows, len(recipe.fusion.joint) - 1
+    return {"covariates": torch.randn(shape, generator=torch.Generator().manual_seed(0))}
+
+
+def _typical_features(recipe: Recipe) -> Tensor:
+    """Rows like the training data's, from which phantoms may lie too far to try a head on."""
+    novelty, seeded = recipe.novelty, torch.Generator().manual_seed(0)
+    along = torch.randn(_TYPICAL_ROWS, len(novelty.variances), generator=seeded)
+    scaled = (along * novelty.variances.sqrt()) @ novelty.axes.T
+    return novelty.scale.mean + novelty.scale.deviation * scaled
+
+
+def check_heads(recipe: Recipe, twin: Recipe) -> None:
+    """Refuse a traceable twin whose heads are not the recipe's."""
+    features = _typical_features(recipe)
+    check_close("probabilities", twin.probabilities(features), recipe.probabilities(features))
 
 
 def check_outputs(module: FromPixels, inputs: Sequence[Tensor], found: Sequence[Tensor]) -> float:
     """Refuse outputs that are not the module's. Return the largest difference in a probability."""
-    recipe, expected = module.recipe, module(*inputs)
-    difference = _largest(found[0], expected[0])
-    # Rounding can send a feature down another branch of a tree, so the head then gets the same.
-    drift = recipe.novelty.scale(found[2]) - recipe.novelty.scale(expected[2])
-    if difference > TOLERANCE and drift.square().mean().sqrt() < _ROUNDING:
-        check_close("probabilities", found[0], recipe.probabilities(found[2]))
-    else:
-        check_close("probabilities", found[0], expected[0])
-    check_close("unfamiliar scores", found[1].log1p(), recipe.novelty(found[2]).log1p())
-    return difference
-
-
-def check_heads(recipe: Recipe, twin: Recipe) -> None:
-    """Compare two recipes on features like their training data's, from which phantoms lie far."""
-    novelty, seeded = recipe.novelty, torch.Generator().manual_seed(0)
-    along = torch.randn(_TYPICAL_ROWS, len(novelty.variances), generator=seeded)
-    scaled = (along * novelty.variances.sqrt()) @ novelty.axes.T
-    features = novelty.scale.mean + novelty.scale.deviation * scaled
-    check_close("probabilities", twin.probabilities(features), recipe.probabilities(features))
+    probabilities, unfamiliar, verdict, *_, features = found
+    end_to_end, after_features = module(*inputs), module.from_features(features, *inputs)
+    # Rounding can send a feature down another branch of a tree, so the head gets the same ones.
+    scale = module.recipe.novelty.scale
+    is_rounding = (scale(features) - scale(end_to_end[-1])).square().mean().sqrt() < _ROUNDING
+    check_close("probabilities", probabilities, (after_features if is_rounding else end_to_end)[0])
+    check_close("unfamiliar scores", unfamiliar.log1p(), after_features[1].log1p())
+    check_close("verdicts", verdict.nan_to_num(-1), after_features[2].nan_to_num(-1))
+    return _largest(probabilities, end_to_end[0])
 
 
 def check_close(what: str, found: Tensor, expected: Tensor) -> None:

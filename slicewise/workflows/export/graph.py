@@ -9,30 +9,74 @@ from torch import Tensor, nn
 
 from lightning_modules import EstimatorHead, Recipe, Stack
 from slicewise_core.data.options import View
+from slicewise_core.data.studies.found import ONE_SIGNAL_PIXEL_IN, SIGNAL_LEVEL
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.estimators.torch_forms import Form, logits_form
-from slicewise_core.features.sequences import unwrapped
+from slicewise_core.evaluation.subjects import LEAST_VOTES
+from slicewise_core.features.sequences import PerSequence, unwrapped
 
 INSTEAD = "Use the checkpoint itself, with `slicewise predict` or `slicewise.load`."
 
 _MOST_BYTES = 2 * 10**9  # An ONNX file is one protobuf message, which ends at 2 GiB.
 
 
-class FromPixels(nn.Module):
-    """A recipe that takes its slices once for each size that its extractors read."""
+class FromEvidence(nn.Module):
+    """A recipe's pooling of one subject. It takes evidence, votes, and covariates if it has any."""
 
-    outputs = ("probabilities", "unfamiliar", "features")
+    outputs = ("verdict", "weights")
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
-        self.recipe = recipe
-        self.sizes = sorted({each.view.size or 0 for each in recipe.extractors})
+        self.verdicts = recipe.verdicts
 
-    def forward(self, *pixels: Tensor) -> tuple[Tensor, ...]:
-        extractors = self.recipe.extractors
-        parts = [each(pixels[self.sizes.index(each.view.size or 0)]) for each in extractors]
-        features = torch.cat(parts, 1)
-        return self.recipe.probabilities(features), self.recipe.novelty(features), features
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        evidence, votes, *covariates = inputs
+        rows = torch.arange(votes.shape[0]).where(votes, -1)
+        verdicts, weights = self.verdicts(evidence, next(iter(covariates), None), rows[None])
+        return verdicts[0], weights[0]
+
+
+class FromPixels(nn.Module):
+    """A whole recipe. It takes slices at each of its `sizes`, then `present`, then covariates.
+
+    Attributes:
+        sizes: Those that its extractors read.
+        takes_present: Whether it must be told which sequences a study has.
+    """
+
+    outputs = ("probabilities", "unfamiliar", "verdict", "weights", "evidence", "features")
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self.recipe, self.pooling = recipe, FromEvidence(recipe)
+        self.sizes = sorted({each.view.size or 0 for each in recipe.extractors})
+        self.takes_present = any(isinstance(each, PerSequence) for each in recipe.extractors)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        parts = []
+        for each in self.recipe.extractors:
+            pixels = inputs[self.sizes.index(each.view.size or 0)]
+            if isinstance(each, PerSequence):
+                parts.append(each.of_present(pixels, inputs[len(self.sizes)]))
+            else:
+                parts.append(each(pixels))
+        return self.from_features(torch.cat(parts, 1), *inputs)
+
+    def from_features(self, features: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Compute the outputs, for which the batch is one subject's slices."""
+        recipe, covariates = self.recipe, inputs[len(self.sizes) + self.takes_present :]
+        logits = recipe.scores(features) / recipe.temperature
+        probabilities = recipe.fused(logits, next(iter(covariates), None)).softmax(1)
+        evidence = recipe.pooling.evidence(logits.softmax(1), features)
+        unfamiliar = recipe.novelty(features)
+        # The rules of `Summary.of` and of `voters`, which work on NumPy's arrays.
+        signal = (inputs[0] > SIGNAL_LEVEL).float().mean((2, 3)).amax(1)
+        filled = signal * ONE_SIGNAL_PIXEL_IN >= 1
+        votes = filled & (unfamiliar <= 1)
+        votes = votes & (votes.float().sum() / filled.float().sum() >= LEAST_VOTES)
+        verdict, weights = self.pooling(evidence, votes, *covariates)
+        verdict = verdict.where(weights.sum() > 0, torch.nan)
+        return probabilities, unfamiliar, verdict, weights, evidence, features
 
 
 def traceable(recipe: Recipe) -> Recipe:

@@ -1,9 +1,9 @@
 """Tracing a checkpoint, and writing the graph with all that a reader must know of it."""
 
+import base64
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -13,10 +13,17 @@ import torch
 from torch import Tensor
 
 from lightning_modules import Recipe
+from slicewise.runs.exported import FORMAT_VERSION
 from slicewise.runs.model import load
 from slicewise.runs.targets import check_file_target
-from slicewise.workflows.export.checks import check_heads, check_outputs, trial_inputs
-from slicewise.workflows.export.graph import INSTEAD, FromPixels, traceable
+from slicewise.workflows.export.checks import (
+    check_close,
+    check_heads,
+    check_outputs,
+    trial_evidence,
+    trial_inputs,
+)
+from slicewise.workflows.export.graph import INSTEAD, FromEvidence, FromPixels, traceable
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.network import Network
 from slicewise_core.features.sequences import unwrapped
@@ -57,41 +64,54 @@ def export(
     check_heads(recipe, twin.recipe)
 
     logger.info("Device: cpu, where ONNX is traced and checked. This can take a minute.")
-    inputs = trial_inputs(module.sizes, max(len(recipe.sequences), 1))
-    # Traced on fewer slices than it is checked on, so that a fixed batch size would show.
-    examples = {name: pixels[:3] for name, pixels in inputs.items()}
-    outputs = dict(zip(module.outputs, module(*examples.values()), strict=True))
+    inputs = trial_inputs(module)
+    outputs = _described(dict(zip(module.outputs, module(*inputs.values()), strict=True)))
+    outputs["verdict"]["shape"] = [len(recipe.classes)]
     contract = {
+        "format_version": FORMAT_VERSION,
         "classes": recipe.classes,
         "sequences": recipe.sequences,
+        "covariates": [asdict(each) for each in recipe.covariates],
         "inputs": _described(inputs),
-        "output": _described(outputs),
+        "output": outputs,
         "preparation": _PREPARATION,
         "read": asdict(recipe.read),
+        "pooling": {"text": recipe.pooling.describe(), "negative": recipe.pooling.negative},
         "operating_point": recipe.operating_point,
         "slicewise_version": version("slicewise"),
     }
-    metadata = {key: json.dumps(value, ensure_ascii=False) for key, value in contract.items()}
-    with _naming_the_cause(recipe):
-        content = to_onnx(twin, examples, module.outputs, metadata)
-        found = list(map(torch.from_numpy, run_onnx(content, inputs)))
+    metadata = contract | {"pooling_graph": base64.b64encode(_pooling_graph(recipe)).decode()}
+    content, found = _trace(twin, inputs, metadata, recipe)
     difference = check_outputs(module, list(inputs.values()), found)
     with atomic_path(target) as partial:
         partial.write_bytes(content)
     return contract | {"difference": difference}
 
 
-def _described(tensors: dict[str, Tensor]) -> dict[str, Any]:
-    return {
-        name: {"dtype": each.numpy().dtype.name, "shape": ["batch", *each.shape[1:]]}
-        for name, each in tensors.items()
-    }
+def _pooling_graph(recipe: Recipe) -> bytes:
+    """The pooling by itself, for a subject whose slices do not fit in one batch."""
+    module, inputs = FromEvidence(recipe).eval(), trial_evidence(recipe)
+    content, (verdict, weights) = _trace(module, inputs, {}, recipe)
+    expected_verdict, expected_weights = module(*inputs.values())
+    check_close("verdicts", verdict, expected_verdict)
+    # Slices that tie may swap their weights.
+    check_close("weights", weights.sort().values, expected_weights.sort().values)
+    return content
 
 
-@contextmanager
-def _naming_the_cause(recipe: Recipe) -> Iterator[None]:
+def _trace(
+    module: FromPixels | FromEvidence,
+    inputs: dict[str, Tensor],
+    metadata: dict[str, Any],
+    recipe: Recipe,
+) -> tuple[bytes, list[Tensor]]:
+    """Return a module's ONNX file, and what ONNX Runtime makes of the inputs with it."""
+    # Traced on fewer slices than it is run on, so that a fixed batch size would show.
+    examples = {name: values[:3] for name, values in inputs.items()}
+    texts = {key: json.dumps(value, ensure_ascii=False) for key, value in metadata.items()}
     try:
-        yield
+        content = to_onnx(module, examples, module.outputs, texts)
+        return content, list(map(torch.from_numpy, run_onnx(content, inputs)))
     except Exception as error:  # The tracer, the converter and the runtime each raise their own.
         names = dict.fromkeys(type(unwrapped(each)).__name__ for each in recipe.extractors)
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
@@ -99,3 +119,10 @@ def _naming_the_cause(recipe: Recipe) -> Iterator[None]:
             f"This model, on {' and '.join(names)}, has a step that ONNX cannot express: "
             f"{reason}\n{INSTEAD}"
         ) from error
+
+
+def _described(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    return {
+        name: {"dtype": each.numpy().dtype.name, "shape": ["batch", *each.shape[1:]]}
+        for name, each in tensors.items()
+    }

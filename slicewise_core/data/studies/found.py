@@ -13,7 +13,7 @@ from slicewise_core.data.readers.geometry import Grid, Kind
 from slicewise_core.data.scans import Decoded, FileScan
 
 # A slice is blank if under 1 in 200 of its pixels pass a tenth of the range.
-_SIGNAL_LEVEL, _ONE_SIGNAL_PIXEL_IN = 25, 200
+SIGNAL_LEVEL, ONE_SIGNAL_PIXEL_IN = 25, 200
 _NO_HEADER = Header()
 
 
@@ -32,8 +32,8 @@ class Summary(NamedTuple):
     def of(cls, decoded: Decoded) -> "Summary":
         _, height, width = decoded.pixels.shape
         hashes = [digest(str(width), pixels.tobytes()) for pixels in decoded.pixels]
-        signal = (np.count_nonzero(pixels > _SIGNAL_LEVEL) for pixels in decoded.pixels)
-        blank = [bool(count * _ONE_SIGNAL_PIXEL_IN < height * width) for count in signal]
+        signal = (np.count_nonzero(pixels > SIGNAL_LEVEL) for pixels in decoded.pixels)
+        blank = [bool(count * ONE_SIGNAL_PIXEL_IN < height * width) for count in signal]
         grid, stored = decoded.grid, decoded.stored
         return cls(grid, stored, hashes, blank, decoded.order, decoded.count, decoded.kind)
 
