@@ -1,8 +1,8 @@
 """Loaders that cut a tensor of ready inputs into batches."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -26,12 +26,14 @@ class BatchPlan:
         classes: The names that labels count; by default the source's own, sorted.
         first_epoch: The Trainer's epoch from which shuffling counts; with `None`, every epoch has
             the same order.
+        labels: Class numbers in place of the source's, by the name of their part.
     """
 
     inputs: Callable[[SlicePart], Tensor | DiskRows | MaskedSlices] | None = None
     batch_size: int | None = 32
     classes: Sequence[str] = ()
     first_epoch: int | None = 0
+    labels: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class ReadyBatch(NamedTuple):

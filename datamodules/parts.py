@@ -66,6 +66,7 @@ class SlicePart(Part):
     Attributes:
         groups: (N,) numbers of what a split must keep whole.
         owners: (N,) numbers of the studies, or else groups, that get one verdict each.
+        study_labels: The source's labels, where `labels` have been worked out for single slices.
     """
 
     store: FeatureStore
@@ -74,6 +75,7 @@ class SlicePart(Part):
     groups: Tensor
     device: torch.device
     owners: Tensor
+    study_labels: Tensor | None = None
 
     @property
     def blank(self) -> Tensor:
@@ -213,6 +215,7 @@ class TrainingData:
         sequences: The name of each channel; none if they are not known.
         negative: The number of the class that means "nothing found", if there is one.
         covariates: The columns that the model gets beside the images.
+        focal: The classes whose studies' healthy slices have been relabelled as negative.
     """
 
     classes: list[str]
@@ -224,6 +227,7 @@ class TrainingData:
     sequences: Sequence[str] = ()
     negative: int | None = None
     covariates: Sequence[str] = ()
+    focal: Sequence[int] = ()
 
     @property
     def digest(self) -> str:

@@ -248,6 +248,7 @@ class SliceDataModule(Configurable, LightningDataModule):
     def _loader(self, name: str) -> DataLoader:
         if name not in self._loaders:
             part = self._part(getattr(self.split, name), self.batch_plan.classes)
+            part.labels = self.batch_plan.labels.get(name, part.labels)
             seed = self.seed if name == "train" else None
             self._loaders[name] = make_loader(part, self.batch_plan, seed)
         return self._loaders[name]

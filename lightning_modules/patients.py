@@ -1,5 +1,6 @@
 """The last step of a fit: learning how slices and covariates add up to a patient's verdict."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -12,12 +13,16 @@ from slicewise_core.data.covariates import Covariate, encode_all
 from slicewise_core.evaluation.patients.attention import fit_attention, principal_components
 from slicewise_core.evaluation.patients.bags import have_one_label, labelled_bags
 from slicewise_core.evaluation.patients.fusion import Patients, fit_fusion
+from slicewise_core.evaluation.patients.lesions import fit_finder
 from slicewise_core.evaluation.patients.pooling import choose_pooling
 from slicewise_core.evaluation.subjects import voters
+from slicewise_core.features.base import Extractor
+from slicewise_core.nn.affine import affine
 from slicewise_core.nn.fusion import Fusion
 from slicewise_core.nn.pooling import Choice, Pooling
 
 _SAMPLE_ROWS = 2048
+_LEAST_SLICES = 5
 _LEAST_SUBJECTS = 4  # of each class, for an attention head that nobody asked for
 
 
@@ -46,24 +51,71 @@ class HeldOut(NamedTuple):
         return cls(part, logits, torch.from_numpy(votes), attended)
 
 
+def with_lesion_labels(recipe: Any, data: TrainingData) -> TrainingData:
+    """Relabel the healthy slices of patients, where a study's label is for a lesion in few of them.
+
+    Taught that every slice shows its study's label, a model learns who the patients are. So an
+    attention head on the untrained extractors finds the lesion slices first.
+    """
+    train, negative = data.train, data.negative
+    extractors = [each for each in recipe.extractors if each.pretrained or not each.trainable]
+    may_attend = recipe.pooling_choice in ("auto", "attention") and isinstance(train, SlicePart)
+    if not (may_attend and extractors and negative is not None):
+        return data
+    assert isinstance(train, SlicePart)
+    if not (have_one_label(train.owners, train.labels) and (bags := _studies(train, negative))):
+        return data
+    counts = bags.labels[bags.votes.sum(1) >= _LEAST_SLICES].bincount(minlength=len(data.classes))
+    labels = [n for n, count in enumerate(counts) if count >= _LEAST_SUBJECTS and n != negative]
+    if not labels or (bags.labels == negative).sum() < _LEAST_SUBJECTS:
+        return data
+    torch.manual_seed(data.seed)
+    components = principal_components(train.examples(extractors, _SAMPLE_ROWS).features)
+    codes = _codes(train, extractors, components)
+    found = (fit_finder(codes, bags, train.groups, label, negative) for label in labels)
+    if not (finders := [each for each in found if each]):
+        return data
+
+    def relabelled(part: Any) -> SlicePart:
+        labels, studies = part.labels.clone(), _studies(part, negative)
+        codes = _codes(part, extractors, components)
+        labels[part.blank & torch.isin(labels, torch.tensor(focal))] = negative
+        for finder in finders if studies else ():
+            labels[finder.healthy_rows(codes, studies)] = negative
+        return replace(part, labels=labels, study_labels=part.labels)
+
+    focal = [each.label for each in finders]
+    return replace(
+        data, train=relabelled(train), val=data.val and relabelled(data.val), focal=focal
+    )
+
+
+def _studies(part: SlicePart, negative: int | None, votes: Tensor | None = None) -> Any:
+    labels = part.labels if part.study_labels is None else part.study_labels
+    return labelled_bags(part.owners, labels, ~part.blank if votes is None else votes, negative)
+
+
+def _codes(part: SlicePart, extractors: Sequence[Extractor], components: Tensor) -> Tensor:
+    return part.encoded(extractors, lambda features: affine(features, components)).cpu()
+
+
 def learn_attention(recipe: Any, data: TrainingData) -> Tensor | None:
     """Return the projection of an attention head, if that is asked for or worth a try."""
-    train = data.train
-    if not isinstance(train, SlicePart) or recipe.pooling_choice not in ("auto", "attention"):
+    train, choice = data.train, recipe.pooling_choice
+    if not isinstance(train, SlicePart) or choice not in ("auto", "attention"):
         return None
-    bags = labelled_bags(train.owners, train.labels, ~train.blank, data.negative)
-    if bags is None:
+    if not (bags := _studies(train, data.negative)):
         return None
     counts = bags.labels[bags.votes.sum(1) > 1].bincount(minlength=len(data.classes))
-    may_win = data.val and counts.min() >= _LEAST_SUBJECTS
-    if recipe.pooling_choice == "auto" and not (
-        may_win and have_one_label(train.owners, train.labels)
-    ):
+    by_study = data.focal or have_one_label(train.owners, train.labels)
+    if choice == "auto" and not (by_study and data.val and counts.min() >= _LEAST_SUBJECTS):
         return None
     components = principal_components(train.examples(recipe.extractors, _SAMPLE_ROWS).features)
-    layer = components.to(train.device)
-    codes = train.encoded(recipe.extractors, lambda rows: rows @ layer[:-1] + layer[-1]).cpu()
-    return fit_attention(components, codes, bags, len(data.classes), data.negative)
+    codes = _codes(train, recipe.extractors, components)
+    layer = fit_attention(codes, bags, len(data.classes), data.negative)
+    projection = components @ layer[:-1]
+    projection[-1] += layer[-1]
+    return projection
 
 
 def learn_pooling(
@@ -75,7 +127,7 @@ def learn_pooling(
     if held_out is None:
         return replace(choose_pooling(choice, data.negative), projection=projection)
     part, logits, votes, attended = held_out
-    bags = labelled_bags(part.owners, part.labels, votes, data.negative)
+    bags = _studies(part, data.negative, votes)
     rule = choose_pooling(choice, data.negative, bags, logits.softmax(1), attended)
     return replace(rule, projection=projection)
 
@@ -107,7 +159,7 @@ def final_predictions(recipe: Any, held_out: HeldOut) -> dict[str, Any]:
     part, logits, votes, attended = held_out
     pooling, inputs = recipe.pooling, encoded(recipe.covariates, part.covariates)
     found: dict[str, Any] = {"probabilities": recipe.fused(logits, inputs).softmax(1)}
-    if bags := labelled_bags(part.owners, part.labels, votes, pooling.negative):
+    if bags := _studies(part, pooling.negative, votes):
         evidence = attended if pooling.kind == "attention" else logits.softmax(1)
         assert evidence is not None
         verdicts, _ = recipe.verdicts(evidence, inputs, bags.rows)

@@ -115,6 +115,10 @@ class Recipe(SavedRecipe):
         self.refitted, self.pooling, self.fusion = False, Pooling(), None
         if self.pooling_choice == "attention" and not isinstance(data.train, SlicePart):
             raise SlicewiseError("Attention needs subjects, which only a SliceDataModule gives.")
+        if not self.is_member:
+            data = patients.with_lesion_labels(self, data)
+            for recipe in self.recipes():
+                recipe.training_data, recipe.focal = data, [data.classes[n] for n in data.focal]
 
     def take_inputs(self, sequences: Sequence[str]) -> None:
         """Give the extractors their first weights, and then a channel for each sequence."""

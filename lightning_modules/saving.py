@@ -25,9 +25,10 @@ class SavedRecipe(Staged):
             the `probabilities` of its slices and its `subjects`, as prediction would give them.
         pooling: Turns a subject's slices into a verdict.
         fusion: Adds the covariates, if the model has any.
+        focal: The classes whose lesion slices it found itself, from the labels of whole studies.
     """
 
-    kept = (*Staged.kept, "temperature", "refitted", "held_out", "operating_point")
+    kept = (*Staged.kept, "temperature", "refitted", "held_out", "operating_point", "focal")
 
     def __init__(self, extractors: Sequence[Extractor]) -> None:
         super().__init__()
@@ -37,6 +38,7 @@ class SavedRecipe(Staged):
         self.refitted = False
         self.held_out: dict[str, Any] | None = None
         self.pooling = Pooling()
+        self.focal: list[str] = []
         self.fusion: Fusion | None = None
 
     def get_extra_state(self) -> dict[str, Any]:

@@ -85,7 +85,7 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
 
 def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
     """Format 2 had no covariates, and took a subject's mean, which is the default pooling."""
-    state = _with_recipe_state(content, {"pooling": {}, "fusion": None})
+    state = _with_recipe_state(content, {"pooling": {}, "fusion": None, "focal": []})
     return content | {"format_version": 3, "state_dict": state}
 
 

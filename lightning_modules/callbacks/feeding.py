@@ -81,7 +81,10 @@ def feed_stage(trainer: Any, stage: Stage, first_epoch: int) -> None:
     if datamodule := _ours(trainer):
         inputs = torch.no_grad()(stage.inputs_of_part)
         first = None if trainer.overfit_batches else first_epoch
-        datamodule.plan_batches(BatchPlan(inputs, stage.batch_size, first_epoch=first))
+        data = stage.recipe.training_data
+        parts = {"train": data.train, "val": data.val} if data else {}
+        labels = {name: part.labels for name, part in parts.items() if part}
+        datamodule.plan_batches(BatchPlan(inputs, stage.batch_size, (), first, labels))
 
 
 def training_data(trainer: Trainer, recipe: Any) -> TrainingData:

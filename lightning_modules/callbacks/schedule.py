@@ -39,7 +39,7 @@ class StageSchedule(Callback):
                 f"Use precision 32, 16-mixed or bf16-mixed, not {trainer.precision}."
             )
         self._borrow_settings()
-        self.data = training_data(trainer, recipe)
+        self.given = training_data(trainer, recipe)
         recipe.to(trainer.strategy.root_device).train()
         self._start_afresh()
 
@@ -62,7 +62,8 @@ class StageSchedule(Callback):
             loop.epoch_loop.max_steps = -1  # A few batches of every stage.
 
     def _start_afresh(self) -> None:
-        self.recipe.begin_fit(self.data)
+        self.recipe.begin_fit(self.given)
+        self.data = self.recipe.training_data  # It may have worked out labels for single slices.
         self._make_plan()
         first = next(iter(self.recipe.plan))
         self._enter(Progress(first, self.trainer.current_epoch, self.trainer.global_step))
@@ -83,7 +84,7 @@ class StageSchedule(Callback):
         self._make_plan()
         if progress.stage not in recipe.plan:
             raise SlicewiseError(f"The checkpoint is in {progress.stage}, which this recipe lacks.")
-        if recipe.data_digest != self.data.digest:
+        if recipe.data_digest != self.given.digest:
             raise SlicewiseError(
                 "The checkpoint was trained on other slices, or on another split of them. Repeat "
                 "its data settings and seed. To start from its weights on new data, use "

@@ -25,14 +25,14 @@ class Scored:
         members: The predictions of each member of an ensemble.
         point: The model's operating point or, with a fold column, each fold's by name.
         negative_class: The class that means "nothing found".
-        pooling: The `kind` and `description` of the model's pooling, or of each fold's.
+        pooling: The `kind`, `description` and `focal` classes of the model, or of each fold.
     """
 
     predictions: pd.DataFrame
     members: dict[str, pd.DataFrame] = field(default_factory=dict)
     point: dict[str, Any] | None = None
     negative_class: str | None = None
-    pooling: list[dict[str, str]] = field(default_factory=list)
+    pooling: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -67,7 +67,13 @@ class Scored:
             {name: table.set_axis(rows) for name, table in members.items()},
             point,
             find_negative_class(model.classes, given),
-            [{"kind": pooling.kind, "description": pooling.describe()}],
+            [
+                {
+                    "kind": pooling.kind,
+                    "description": pooling.describe(),
+                    "focal": model.recipe.focal,
+                }
+            ],
         )
 
     @classmethod

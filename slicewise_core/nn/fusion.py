@@ -6,6 +6,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from slicewise_core.data.covariates import Covariate
+from slicewise_core.nn.affine import affine
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +27,11 @@ class Fusion:
 
     def __call__(self, logits: Tensor, inputs: Tensor) -> Tensor:
         """Map the images' calibrated (B, K) logits and (B, C) inputs to logits of both."""
-        return self.image_weight * logits + _linear(inputs, self.joint)
+        return self.image_weight * logits + affine(inputs, self.joint)
 
     def alone(self, inputs: Tensor) -> Tensor:
         """Map (B, C) inputs to the logits of a model that sees no image."""
-        return _linear(inputs, self.apart)
+        return affine(inputs, self.apart)
 
     def to_plain(self) -> dict[str, Any]:
         return vars(self) | {"covariates": [vars(each) for each in self.covariates]}
@@ -39,8 +40,3 @@ class Fusion:
     def from_plain(cls, plain: dict[str, Any]) -> Self:
         covariates: Any = [Covariate(**each) for each in plain["covariates"]]
         return cls(**plain | {"covariates": covariates})
-
-
-def _linear(inputs: Tensor, layer: Tensor) -> Tensor:
-    layer = layer.to(inputs)
-    return inputs @ layer[:-1] + layer[-1]

@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from slicewise_core.nn.affine import affine
+
 Kind = Literal["mean", "top-k", "attention"]
 Choice = Literal["auto", "mean", "top-k", "attention"]
 
@@ -57,8 +59,7 @@ class Pooling:
     def attend(self, features: Tensor) -> Tensor:
         """Map (N, F) features to (N, 2K) scores and attention."""
         assert self.projection is not None
-        projection = self.projection.to(features)
-        return features @ projection[:-1] + projection[-1]
+        return affine(features, self.projection)
 
     def pool(self, evidence: Tensor, votes: Tensor) -> tuple[Tensor, Tensor]:
         """Map (..., N, D) evidence and (..., N) votes to (..., K) logits and (..., N) weights."""

@@ -26,7 +26,15 @@ def cautions(metrics: dict[str, Any]) -> list[str]:
             f"{count:,}) are unfamiliar: blank, or unlike the training data. Check "
             "that the sequence, plane and preparation are those that the model learned from."
         )
-    interval = metrics.get("intervals", {}).get("balanced_accuracy")
+    rules = scored.get("subjects", {}).get("pooling", [])
+    if focal := sorted({name for rule in rules for name in rule["focal"]}):
+        sentences.append(
+            f"Few slices of a study labelled {' or '.join(map(repr, focal))} seem to show it, so "
+            "the model learned to find those. Read the score by subject: that by slice counts a "
+            "patient's healthy slices as mistakes."
+        )
+    headline = scored["subjects"] if focal and scored["subjects"]["accuracy"] else metrics
+    interval = headline.get("intervals", {}).get("balanced_accuracy")
     rivals = [
         f"{percent(score['balanced_accuracy'])} from {name}"
         for name, score in worst_shortcuts(baselines(metrics)).items()
@@ -34,7 +42,7 @@ def cautions(metrics: dict[str, Any]) -> list[str]:
     ]
     if rivals:
         sentences.append(
-            f"The model's balanced accuracy, {percent(metrics['balanced_accuracy'])}, is not "
+            f"The model's balanced accuracy, {percent(headline['balanced_accuracy'])}, is not "
             f"clearly above that of simple clues: {'; '.join(rivals)}. It may have learned such a "
             "clue instead of the disease."
         )

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from slicewise_core.evaluation.patients.bags import Bags
 from slicewise_core.evaluation.patients.fitting import balanced, minimise, summed_log_loss
+from slicewise_core.nn.affine import affine
 from slicewise_core.nn.pooling import attention_pool
 from slicewise_core.nn.scaling import Standardise
 
@@ -28,14 +29,11 @@ def principal_components(features: Tensor) -> Tensor:
     return torch.cat([weights, -scale.mean[None] @ weights])
 
 
-def fit_attention(
-    components: Tensor, codes: Tensor, bags: Bags, n_classes: int, negative: int | None
-) -> Tensor:
-    """Return the `projection` of an attention pooling.
+def fit_attention(codes: Tensor, bags: Bags, n_classes: int, negative: int | None) -> Tensor:
+    """Return a (D + 1, 2K) layer that gives each slice its scores and its attention.
 
     Args:
-        components: What `principal_components` gave.
-        codes: (N, D), the training slices' features after them.
+        codes: (N, D), the training slices' main components.
         bags: The training subjects.
         n_classes: The number of classes.
         negative: The class that means "nothing found". Its score is the same for every slice.
@@ -48,11 +46,8 @@ def fit_attention(
         return torch.cat([scores, _FOCUS * scores + queries], 1)
 
     def loss(values: Tensor) -> Tensor:
-        evidence = codes @ layer(values)[:-1] + layer(values)[-1]
+        evidence = affine(codes, layer(values))
         logits, _ = attention_pool(evidence[bags.rows], votes, negative)
         return summed_log_loss(logits, bags.labels, weights) + _PENALTY * values[:-1].square().sum()
 
-    best = layer(minimise(loss, torch.zeros(codes.shape[1] + 1, 2 * n_classes), steps=40))
-    projection = components @ best[:-1]
-    projection[-1] += best[-1]
-    return projection
+    return layer(minimise(loss, torch.zeros(codes.shape[1] + 1, 2 * n_classes), steps=40))

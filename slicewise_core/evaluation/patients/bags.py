@@ -26,6 +26,9 @@ class Bags(NamedTuple):
     def votes(self) -> Tensor:
         return self.rows >= 0
 
+    def where(self, chosen: Tensor) -> "Bags":
+        return Bags(*(each[chosen] for each in self))
+
     @property
     def weights(self) -> Tensor:
         """The bags of one subject and class count as one."""
