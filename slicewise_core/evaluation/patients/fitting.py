@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 
 def minimise(loss: Callable[[Tensor], Tensor], start: Tensor, steps: int = 60) -> Tensor:
@@ -27,5 +28,7 @@ def balanced(labels: Tensor, weights: Tensor) -> Tensor:
     return (weights / totals[labels] * totals.sum() / (totals > 0).sum()).float()
 
 
-def summed_log_loss(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    return torch.nn.functional.cross_entropy(logits, labels, reduction="none") @ weights
+def summed_log_loss(
+    logits: Tensor, labels: Tensor, weights: Tensor, smoothing: float = 0
+) -> Tensor:
+    return cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing) @ weights

@@ -14,6 +14,7 @@ from slicewise_core.nn.pooling import attention_pool
 _FOLDS = 4
 _RIDGE = 100.0
 _HEALTHY_SHARE = 0.98  # A lesion slice scores above this share of the healthy studies' slices.
+_USUAL = 0.3  # The quantile that stands for a patient's own healthy slices.
 _TIE = 0.02  # in AUC
 
 
@@ -32,10 +33,13 @@ class Finder(NamedTuple):
 
     def healthy_rows(self, codes: Tensor, bags: Bags) -> Tensor:
         """Return the rows of this class's bags that show no lesion. Each bag keeps its best."""
-        rows = bags.rows[bags.labels == self.label]
-        scores = affine(codes, self.layer)[rows].masked_fill(rows < 0, -math.inf)
-        is_healthy = (scores <= self.threshold) & (scores < scores.amax(1, keepdim=True))
-        return rows[is_healthy & (rows >= 0)]
+        if not len(rows := bags.rows[bags.labels == self.label]):
+            return rows.flatten()
+        scores = affine(codes, self.layer)[rows].masked_fill(rows < 0, math.nan)
+        usual, best = scores.nanquantile(torch.tensor([_USUAL, 1.0]), dim=1, keepdim=True)
+        # All of a patient's slices can score high, so a lesion must also stand out among them.
+        stands_out = (scores > self.threshold) & (scores > (usual + best) / 2)
+        return rows[~stands_out & (scores < best)]
 
 
 def fit_finder(

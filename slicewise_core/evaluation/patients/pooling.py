@@ -14,7 +14,7 @@ _SHARES = (0.25, 0.1)
 # much summed log loss.
 _MARGIN = 1.0
 # How far the log temperature and the offset are expected to lie from 0.
-_DEVIATIONS = torch.tensor([0.7, 1.5])
+_DEVIATIONS = torch.tensor([0.7, 3.0])
 
 
 def choose_pooling(
@@ -58,12 +58,16 @@ def choose_pooling(
 def _calibrate(rule: Pooling, logits: Tensor, bags: Bags) -> tuple[Pooling, float]:
     """Fit the temperature, and top-k's offset. Their priors keep a few subjects from misleading."""
     weights, has_offset = balanced(bags.labels, bags.weights), rule.kind == "top-k"
+    # As in Platt's scaling. Without it, a few subjects that are all right would pull on nothing.
+    doubt = 1 / (float(weights.sum()) + 2)
 
     def with_values(log_temperature: Tensor, offset: Tensor) -> Pooling:
         return replace(rule, temperature=log_temperature.exp(), offset=offset * has_offset)  # type: ignore[arg-type]
 
     def loss(values: Tensor) -> Tensor:
-        misfit = summed_log_loss(with_values(*values).calibrated(logits), bags.labels, weights)
+        misfit = summed_log_loss(
+            with_values(*values).calibrated(logits), bags.labels, weights, doubt
+        )
         return misfit + (values / _DEVIATIONS).square().sum() / 2
 
     best = minimise(loss, torch.zeros(2))
