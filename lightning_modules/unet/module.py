@@ -1,6 +1,7 @@
 """A U-Net as a LightningModule."""
 
 import copy
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -14,9 +15,12 @@ from lightning_modules.staged import Staged
 from lightning_modules.stages import Stage
 from lightning_modules.unet.metrics import Overlaps
 from lightning_modules.unet.stage import MaskStage, MaskTuning
+from slicewise_core import distributed
 from slicewise_core.data.cache import digest
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.segmentation.network import Architecture, NetworkSegmenter, likeliest
+
+logger = logging.getLogger(__name__)
 
 # A scan's mask is in one piece if its largest has this share. If most are, stray pieces go.
 _ONE_PIECE, _MOST_SCANS, _LEAST_PIECE = 0.9, 0.75, 0.5
@@ -91,6 +95,13 @@ class UNet(Staged):
         if not store.has_lesion[data.train.rows].any():
             raise SlicewiseError("Every mask of the training part is empty, so nothing is learned.")
         super().begin_fit(replace(data, classes=list(map(str, store.labels))))
+        # Whether small pieces of an outline are mistakes shows in the training masks.
+        shares = store.in_one_piece[store.scan[data.train.rows].unique()]
+        is_usual = (shares >= _ONE_PIECE).sum() >= _MOST_SCANS * shares.isfinite().sum()
+        usual = _LEAST_PIECE if is_usual else 0.0
+        self.segmenter.least_piece = usual if self.least_piece is None else self.least_piece
+        if not distributed.rank():
+            logger.info("%s", self.segmenter.summary())
 
     def take_inputs(self, sequences: Sequence[str]) -> None:
         self.set_sequences(sequences)
@@ -118,13 +129,6 @@ class UNet(Staged):
         self.has_weights = True
 
     def calibrate(self, data: TrainingData) -> None:
-        """Decide from the training masks whether small pieces of an outline are mistakes."""
-        assert isinstance(data.train, SlicePart)
-        store, rows = self.store_of(data.train), data.train.rows
-        shares = store.in_one_piece[store.scan[rows].unique()]
-        is_usual = (shares >= _ONE_PIECE).sum() >= _MOST_SCANS * shares.isfinite().sum()
-        usual = _LEAST_PIECE if is_usual else 0.0
-        self.segmenter.least_piece = usual if self.least_piece is None else self.least_piece
         self.fitted = True
 
     # Lightning's hooks

@@ -93,10 +93,13 @@ def segment(args: list[str]) -> None:
         out, device = Path(given.out).expanduser(), choose_device(given.device)
         trained = Trained(given.ckpt_path, typed.get("data", {}), device, given.trust)
         announce(slices := trained.source.open(labelled=False), device)
+        print(trained.segmenter.summary())
         method = {"segmenter": trained.segmenter, "scorer": trained.score}
     else:
         method = {"segmenter": construct(SoliditySegmenter, given.segmenter.as_dict())}
         slices, out, device = _open(given)
+        if given.segmenter.min_overlap and slices.table["is_volume"].any():
+            print("Each volume keeps one lesion; --segmenter.min_overlap 0 keeps every slice's.")
     with locked(out):
         result = segment(slices, out, device=device, overwrite=given.overwrite, **method)
     print(f"{result['slices']:,} masks, {result['empty']:,} of them empty: {out}")

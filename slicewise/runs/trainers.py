@@ -50,6 +50,7 @@ _NOISE = (
     ".*does not have many workers",
     ".*GPU available but not used",
     ".*LeafSpec",
+    "Total length of `list` across ranks is zero",  # There is no validation part.
     "Training stopped in ",  # `Trainers.fit` makes an error of it.
     ".*smaller than the logging interval",
     ".*The `srun` command is available",
@@ -163,7 +164,7 @@ class Trainers:
             loggers: Loggers beside the user's.
             callbacks: Callbacks beside the user's.
         """
-        trainer = _trainer(self._options(root, loggers, callbacks))
+        trainer = _trainer(self._options(root, loggers, callbacks), idles=not recipe.learns_masks)
         if latest:
             # Added afterwards, or Lightning would want `enable_checkpointing` for it.
             trainer.callbacks.append(ResumePoint(latest))  # type: ignore[attr-defined]
@@ -208,7 +209,7 @@ class Trainers:
         return options
 
 
-def _trainer(options: dict[str, Any]) -> Trainer:
+def _trainer(options: dict[str, Any], idles: bool = True) -> Trainer:
     saves = any(isinstance(each, Checkpoint) for each in _as_list(options.get("callbacks")))
     options = {"max_epochs": -1, "enable_checkpointing": saves} | options
     plugins = _as_list(options.get("plugins"))
@@ -219,7 +220,7 @@ def _trainer(options: dict[str, Any]) -> Trainer:
         with quiet_lightning():
             trainer = construct(Trainer, options)
             if trainer.world_size > 1 and options.get("strategy", "auto") in ("auto", "ddp"):
-                trainer = construct(Trainer, options | {"strategy": _ddp()})
+                trainer = construct(Trainer, options | {"strategy": _ddp(idles)})
     except RuntimeError as error:
         raise SlicewiseError(f"Bad trainer settings: {error}") from error
     return trainer
@@ -229,9 +230,9 @@ def _is_one_slurm_task() -> bool:
     return os.environ.get("SLURM_NTASKS") == "1" and not TorchElasticEnvironment.detect()
 
 
-def _ddp() -> DDPStrategy:
+def _ddp(idles: bool) -> DDPStrategy:
     return DDPStrategy(
-        find_unused_parameters=True,  # Each stage leaves the others' parameters idle.
+        find_unused_parameters=idles,  # A stage leaves the others' parameters idle.
         timeout=timedelta(days=1),  # The others wait while the first process fits an estimator.
         process_group_backend="gloo" if sys.platform == "win32" else None,  # Windows has no NCCL.
     )

@@ -134,4 +134,6 @@ def _from_checkpoint(content: dict[str, Any], trust: Sequence[str]) -> dict[str,
         )
         if isinstance(loaded := extractors[name], PerSequence):
             loaded.usual.fill_(torch.nan)  # The table holds only what was measured.
+    if not extractors:
+        raise SlicewiseError("The checkpoint's model has no extractor, and so gives no features.")
     return extractors

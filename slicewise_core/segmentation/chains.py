@@ -13,7 +13,7 @@ _SLICES_PER_GAP = 50
 def strongest_chain(masks: Tensor, strengths: Tensor, min_overlap: float) -> Tensor:
     """Link the regions that overlap from slice to slice, and keep the strongest chain.
 
-    A skipped slice gets what the slices on both sides of it share.
+    A region that is linked to none is dropped. A skipped slice gets what the slices on both sides of it share.
 
     Args:
         masks: A volume's boolean (N, H, W) regions, one per slice.
@@ -30,8 +30,11 @@ def strongest_chain(masks: Tensor, strengths: Tensor, min_overlap: float) -> Ten
         for step in range(1, min(reach, index) + 1):
             if links[step][index - step]:
                 chains[chains == chains[index]] = chains[index - step]
-    members = np.flatnonzero(chains == np.bincount(chains, strengths.cpu().numpy()).argmax())
-    kept = torch.zeros_like(masks)
+    kept, is_chain = torch.zeros_like(masks), np.bincount(chains) >= min(2, len(masks))
+    if not is_chain.any():
+        return kept
+    totals = np.where(is_chain, np.bincount(chains, strengths.cpu().numpy()), -1)
+    members = np.flatnonzero(chains == totals.argmax())
     kept[members] = masks[members]
     for below, above in pairwise(members):
         kept[below + 1 : above] = masks[below] & masks[above]

@@ -141,6 +141,16 @@ class NetworkSegmenter(nn.Module):
 
     # What it computes
 
+    def summary(self) -> str:
+        """Say what it outlines, and what it leaves out."""
+        count, side = len(self.networks), self.size
+        who = f"{count} U-Nets outline" if count > 1 else "The U-Net outlines"
+        what = f"the labels {', '.join(map(str, self.labels))}" if self.labels[1:] else "one label"
+        pieces = "Every piece of an outline is kept."
+        if self.least_piece:
+            pieces = f"Pieces under {self.least_piece:.0%} of a scan's largest are removed."
+        return f"{who} {what} at {side} × {side}. {pieces}"
+
     def halves_precision(self, device: torch.device) -> bool:
         """Tell whether it computes in bfloat16 on a device."""
         precision = self.architecture.precision

@@ -97,7 +97,9 @@ class Draft:
         if not self.grouped:
             return _RANDOM
         unknown = int((self.slices.table["subject"] == "").sum())
-        how = "The split is stratified by class" if any(self.classes) else "The split is random"
+        how = (
+            "The split is stratified by class" if any(self.classes) else "The split uses no labels"
+        )
         if not unknown:
             return f"{how}, and keeps each subject ID on one side."
         return (

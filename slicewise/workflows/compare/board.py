@@ -40,6 +40,8 @@ class Run:
         try:
             metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
             table = pd.read_csv(folder / "predictions.csv", dtype=str, keep_default_na=False)
+            if "dice" in metrics:
+                raise SlicewiseError(f"{folder} scores outlines, and `compare` ranks classifiers.")
             if table.empty:
                 raise SlicewiseError(f"{folder} has no test part, so it cannot be compared.")
             numbers = dict.fromkeys(probability_columns(metrics["classes"]), float)

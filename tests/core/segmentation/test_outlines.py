@@ -60,6 +60,7 @@ def test_a_volume_keeps_its_strongest_chain_and_thin_slices_bridge_a_gap(count, 
     kept = strongest_chain(masks, masks.sum((1, 2)).float(), 0.4)
     assert kept[:, 0, 0].nonzero().flatten().tolist() == [2, 3, 4, 5, 6][: 3 if count == 10 else 5]
     assert not kept[:, 4:].any()
+    assert not strongest_chain(masks[4:], masks[4:].sum((1, 2)).float(), 0.4)[:, 4:].any()
 
 
 def test_a_patch_keeps_image_and_mask_together_and_mostly_holds_the_lesion(device):
