@@ -47,9 +47,8 @@ def with_masks(slices: SliceSet, folds: int) -> SliceSet:
     table, notes = kept.table, kept.notes
     if not has_mask.all():
         paths = list(slices.table["path"][~has_mask].unique())
-        notes += (
-            f"{left_out(paths, 'with no mask', 'case')} An empty mask says that there is no lesion.",
-        )
+        count = left_out(paths, "with no mask", "case")
+        notes += (f"{count} An empty mask says that there is no lesion.",)
     patients = table["subject"].where(table["subject"] != "", table["path"])
     per_class = patients.groupby(table["label"]).nunique()
     if "" in per_class or len(per_class) < 2 or per_class.min() < max(folds, _FEWEST_PATIENTS):

@@ -23,11 +23,11 @@ class Saved(NamedTuple):
     seen: Seen | None
 
     @classmethod
-    def open(cls, path: str | Path, trust: Sequence[str], kind: type[Staged] = Staged) -> Self:
-        """Open a checkpoint on the CPU, as `slicewise.load` does, if its model is of a kind."""
+    def open(cls, path: str | Path, trust: Sequence[str]) -> Self:
+        """Open a checkpoint on the CPU, as `slicewise.load` does."""
         file = Path(path).expanduser()
         content = read_checkpoint(file)
-        recipe = kind.from_content(content, trust)
+        recipe = Staged.from_content(content, trust)
         return cls(recipe, content.get("seen") or load_seen(file, recipe))
 
 

@@ -13,7 +13,8 @@ _SLICES_PER_GAP = 50
 def strongest_chain(masks: Tensor, strengths: Tensor, min_overlap: float) -> Tensor:
     """Link the regions that overlap from slice to slice, and keep the strongest chain.
 
-    A region that is linked to none is dropped. A skipped slice gets what the slices on both sides of it share.
+    A region that is linked to none is dropped. A skipped slice gets what the slices on both sides
+    of it share.
 
     Args:
         masks: A volume's boolean (N, H, W) regions, one per slice.

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_modules import Recipe
+from lightning_modules import Recipe, UNet
 from slicewise.runs.exported import FORMAT_VERSION
-from slicewise.runs.model import load
+from slicewise.runs.inherited import Saved
 from slicewise.runs.targets import check_file_target
 from slicewise.workflows.export.checks import (
     check_close,
@@ -24,6 +24,7 @@ from slicewise.workflows.export.checks import (
     trial_inputs,
 )
 from slicewise.workflows.export.graph import INSTEAD, FromEvidence, FromPixels, traceable
+from slicewise.workflows.export.outlines import export_unet
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.network import Network
 from slicewise_core.features.sequences import unwrapped
@@ -56,14 +57,22 @@ def export(
     """
     target = Path(out).expanduser()
     check_file_target(target, (".onnx",), [checkpoint], overwrite)
-    recipe = load(checkpoint, device="cpu", trust=trust).recipe.requires_grad_(False)
+    recipe = Saved.open(checkpoint, trust).recipe.requires_grad_(False)
     recipe.check_fitted()
+    logger.info("Device: cpu, where ONNX is traced and checked. This can take a minute.")
+    is_unet = isinstance(recipe, UNet)
+    content, result = export_unet(recipe, _PREPARATION) if is_unet else _export_classifier(recipe)
+    with atomic_path(target) as partial:
+        partial.write_bytes(content)
+    return result
+
+
+def _export_classifier(recipe: Recipe) -> tuple[bytes, dict[str, Any]]:
     for network in (each for each in recipe.modules() if isinstance(each, Network)):
         network.precision = "float32"
     module, twin = FromPixels(recipe).eval(), FromPixels(traceable(recipe)).eval()
     check_heads(recipe, twin.recipe)
 
-    logger.info("Device: cpu, where ONNX is traced and checked. This can take a minute.")
     inputs = trial_inputs(module)
     outputs = _described(dict(zip(module.outputs, module(*inputs.values()), strict=True)))
     outputs["verdict"]["shape"] = [len(recipe.classes)]
@@ -83,9 +92,7 @@ def export(
     metadata = contract | {"pooling_graph": base64.b64encode(_pooling_graph(recipe)).decode()}
     content, found = _trace(twin, inputs, metadata, recipe)
     difference = check_outputs(module, list(inputs.values()), found)
-    with atomic_path(target) as partial:
-        partial.write_bytes(content)
-    return contract | {"difference": difference}
+    return content, contract | {"difference": difference}
 
 
 def _pooling_graph(recipe: Recipe) -> bytes:

@@ -15,6 +15,7 @@ from datamodules import SliceDataModule
 from lightning_modules import UNet
 from slicewise import SlicewiseError
 from slicewise.runs.config import load_config
+from slicewise_core.onnx_graph import run_onnx
 from slicewise_core.specs import build
 
 BRIEF = {"model.tuning.slices_per_epoch": 8}
@@ -116,6 +117,15 @@ def test_a_plain_trainer_fits_resumes_and_predicts(patients, tiny, tmp_path):
     (scores,) = trainer.test(whole, SliceDataModule(patients), verbose=False)
     assert set(scores) == {"test_loss", "test_dice"}
     assert torch.cat(trainer.predict(whole, SliceDataModule(patients))).shape == (48, 32, 32)
+
+
+def test_the_exported_file_gives_the_checkpoints_probabilities(unet_run, tmp_path):
+    result = slicewise.export(unet_run / "model.ckpt", out=tmp_path / "unet.onnx")
+    assert result["classes"] == ["background", "1", "4"]
+    pixels = torch.randint(256, (1, 6, 32, 32), dtype=torch.uint8)
+    (found,) = run_onnx((tmp_path / "unet.onnx").read_bytes(), {"pixels": pixels})
+    expected = UNet.load_from_checkpoint(unet_run / "model.ckpt")(pixels).detach()
+    np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_a_sweep_ranks_by_dice(patients, tiny, tmp_path):
