@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,14 +26,14 @@ class BatchPlan:
         classes: The names that labels count; by default the source's own, sorted.
         first_epoch: The Trainer's epoch from which shuffling counts; with `None`, every epoch has
             the same order.
-        labels: Class numbers in place of the source's, by the name of their part.
+        parts: What stands in for the split's own `train` or `val` part.
     """
 
     inputs: Callable[[SlicePart], Tensor | DiskRows | MaskedSlices] | None = None
     batch_size: int | None = 32
     classes: Sequence[str] = ()
     first_epoch: int | None = 0
-    labels: Mapping[str, Tensor] = field(default_factory=dict)
+    parts: Mapping[str, Any] = field(default_factory=dict)
 
 
 class ReadyBatch(NamedTuple):

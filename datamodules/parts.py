@@ -23,7 +23,7 @@ from slicewise_core.features.sequences import PerSequence
 from slicewise_core.features.store import FeatureStore
 from slicewise_core.nn.modes import evaluating
 
-_BY_ROW = ("labels", "groups", "owners")
+_BY_ROW = ("labels", "groups", "owners", "study_labels")
 _ROWS_PER_STEP = 2048
 _MOST_BYTES = 2**30  # Larger inputs stay off the device.
 
@@ -88,7 +88,7 @@ class SlicePart(Part):
 
     def __add__(self, other: Self) -> Self:
         pairs = {name: (getattr(self, name), getattr(other, name)) for name in _BY_ROW}
-        joined: Any = {name: torch.cat(pair) for name, pair in pairs.items()}
+        joined: Any = {name: torch.cat(pair) for name, pair in pairs.items() if pair[0] is not None}
         return replace(self, rows=np.concatenate([self.rows, other.rows]), **joined)
 
     @cached_property
@@ -216,6 +216,7 @@ class TrainingData:
         negative: The number of the class that means "nothing found", if there is one.
         covariates: The columns that the model gets beside the images.
         focal: The classes whose studies' healthy slices have been relabelled as negative.
+        is_final: Whether nothing is kept for a test, so that all should be learned from in the end.
     """
 
     classes: list[str]
@@ -228,6 +229,7 @@ class TrainingData:
     negative: int | None = None
     covariates: Sequence[str] = ()
     focal: Sequence[int] = ()
+    is_final: bool = False
 
     @property
     def digest(self) -> str:

@@ -172,15 +172,17 @@ class SliceDataModule(Configurable, LightningDataModule):
     def training_data(self) -> TrainingData:
         """Return the training and validation parts."""
         train, val = self.split.train, self.split.val
+        is_free = not (self.slices.table["split"].iloc[val] == "val").any()
         negative = find_negative_class(self.class_names, self.negative_class)
         for name in self.covariates:  # Refuse a bad column before any training.
             Covariate.learn(self.slices.covariates, name, self.owners)
         return TrainingData(
             self.class_names,
-            self._part(train),
-            self._part(val) if len(val) else None,
+            self.part(train),
+            self.part(val) if len(val) else None,
             self.seed,
-            may_train_on_val=not (self.slices.table["split"].iloc[val] == "val").any(),
+            may_train_on_val=is_free,
+            is_final=is_free and len(val) > 0 and not len(self.split.test),
             read=self.read,
             sequences=self.slices.sequences,
             negative=None if negative is None else self.class_names.index(negative),
@@ -247,13 +249,14 @@ class SliceDataModule(Configurable, LightningDataModule):
 
     def _loader(self, name: str) -> DataLoader:
         if name not in self._loaders:
-            part = self._part(getattr(self.split, name), self.batch_plan.classes)
-            part.labels = self.batch_plan.labels.get(name, part.labels)
+            rows, plan = getattr(self.split, name), self.batch_plan
+            part = plan.parts.get(name) or self.part(rows, plan.classes)
             seed = self.seed if name == "train" else None
             self._loaders[name] = make_loader(part, self.batch_plan, seed)
         return self._loaders[name]
 
-    def _part(self, rows: np.ndarray, classes: Sequence[str] = ()) -> SlicePart:
+    def part(self, rows: np.ndarray, classes: Sequence[str] = ()) -> SlicePart:
+        """Return some rows, with labels that count `classes`, or else the source's own."""
         labels = self.labels[rows]
         if classes:
             check_classes_are_known(

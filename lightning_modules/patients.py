@@ -108,7 +108,11 @@ def learn_attention(recipe: Any, data: TrainingData) -> Tensor | None:
         return None
     counts = bags.labels[bags.votes.sum(1) > 1].bincount(minlength=len(data.classes))
     by_study = data.focal or have_one_label(train.owners, train.labels)
-    if choice == "auto" and not (by_study and data.val and counts.min() >= _LEAST_SUBJECTS):
+    # A network that ends by learning from the validation part would flatter its own features there.
+    is_fair = not (data.is_final and any(each.trainable for each in recipe.extractors))
+    if choice == "auto" and not (
+        by_study and is_fair and data.val and counts.min() >= _LEAST_SUBJECTS
+    ):
         return None
     components = principal_components(train.examples(recipe.extractors, _SAMPLE_ROWS).features)
     codes = _codes(train, recipe.extractors, components)
@@ -147,7 +151,9 @@ def learn_fusion(
         return Patients(encoded(covariates, part.covariates), part.labels, part.owners)
 
     held_out = patients(part) if part else None
-    return fit_fusion(covariates, len(data.classes), patients(train), held_out, logits)
+    return fit_fusion(
+        covariates, len(data.classes), patients(train), held_out, logits, data.negative
+    )
 
 
 def encoded(covariates: list[Covariate], table: pd.DataFrame) -> Tensor:

@@ -1,5 +1,6 @@
 """The base of every recipe: extractors, a head, a temperature and an outlier detector."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from datamodules.parts import SlicePart, TrainingData, image_features
 from lightning_modules import patients
 from lightning_modules.metrics import Evaluation
 from lightning_modules.saving import SavedRecipe
-from lightning_modules.stages import FitStage
+from lightning_modules.stages import FitStage, Stage
 from slicewise_core.data.covariates import Covariate
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
@@ -34,11 +35,13 @@ class Recipe(SavedRecipe):
         pooling: How a subject's slices become a verdict; `auto` lets validation choose.
 
     Attributes:
+        refit: Whether it may learn from the validation part once that has calibrated it.
         is_member: Whether it is inside another recipe, which then does the pooling and covariates.
         trained_on_val: Whether the part that `Trainer.validate` is given was trained on.
     """
 
     is_member = trained_on_val = False
+    refit = True
 
     def __init__(self, extractors: Sequence[Extractor], pooling: Choice = "auto") -> None:
         super().__init__(extractors)
@@ -86,6 +89,10 @@ class Recipe(SavedRecipe):
             covariates = (weights.unsqueeze(-1) * covariates[rows]).sum(-2)
         return self.fused(self.pooling.calibrated(logits), covariates).softmax(-1), weights
 
+    def as_vote(self, scores: Tensor) -> Tensor:
+        """Turn scores into log probabilities with a floor, so that no member can veto the rest."""
+        return ((scores / self.temperature).softmax(1) + 1e-3).log()
+
     def member_probabilities(self, features: Tensor) -> dict[str, Tensor]:
         """Return what each member of an ensemble says alone."""
         return {}
@@ -119,6 +126,16 @@ class Recipe(SavedRecipe):
             data = patients.with_lesion_labels(self, data)
             for recipe in self.recipes():
                 recipe.training_data, recipe.focal = data, [data.classes[n] for n in data.focal]
+
+    def make_plan(self, most_epochs: float = math.inf) -> list[Stage]:
+        """With no test part, each last stage goes on for a while with the validation part too."""
+        is_final, plan = self.training_data and self.training_data.is_final, []
+        for stage in super().make_plan(most_epochs):
+            goes_on = is_final and stage.is_last and stage.recipe.refit
+            plan += (
+                [stage, stage.refit()] if goes_on and not isinstance(stage, FitStage) else [stage]
+            )
+        return plan
 
     def take_inputs(self, sequences: Sequence[str]) -> None:
         """Give the extractors their first weights, and then a channel for each sequence."""
@@ -154,14 +171,22 @@ class Recipe(SavedRecipe):
                 scores = scores / self.temperature
             if not self.is_member:
                 self.fusion = patients.learn_fusion(data, part, scores)
-                self._learn_pooling(data)
+                projection = patients.learn_attention(self, data)
+                self.learn_pooling(data, self._validation_rows(data, projection), projection)
         self.fitted = True
 
-    def _learn_pooling(self, data: TrainingData) -> None:
-        projection, rows = patients.learn_attention(self, data), None
-        if isinstance(data.val, SlicePart) and self.held_out:
-            logits = self.held_out["scores"] / self.temperature
-            rows = patients.HeldOut.of(self, data.val, logits, projection)
+    def _validation_rows(
+        self, data: TrainingData, projection: Tensor | None
+    ) -> patients.HeldOut | None:
+        if not (isinstance(data.val, SlicePart) and self.held_out):
+            return None
+        logits = self.held_out["scores"] / self.temperature
+        return patients.HeldOut.of(self, data.val, logits, projection)
+
+    def learn_pooling(
+        self, data: TrainingData, rows: patients.HeldOut | None, projection: Tensor | None
+    ) -> None:
+        """Choose the pooling on held-out rows, and note what the finished model says of them."""
         self.pooling = patients.learn_pooling(self.pooling_choice, data, rows, projection)
         if rows and self.held_out:
             self.held_out |= patients.final_predictions(self, rows)
@@ -173,6 +198,8 @@ class Recipe(SavedRecipe):
     def validation_scores(self, data: TrainingData) -> tuple[Tensor, Tensor]:
         """Return the logits and the labels of the validation part, on the CPU."""
         assert data.val
+        if self.refitted and self.held_out:
+            return self.held_out["scores"], self.held_out["labels"]
         features, labels, _ = data.val.examples(self.extractors)
         with evaluating(self):
             return self.scores(features.to(self.device)).cpu(), labels
@@ -183,7 +210,7 @@ class Recipe(SavedRecipe):
         self.evaluation = Evaluation(len(self.classes), self.device, self.trainer.world_size > 1)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        if self.training_data and isinstance(self.stage, FitStage):
+        if self.training_data and (isinstance(self.stage, FitStage) or self.stage.is_refit):
             self._score_held_out(self.stage.recipe, batch_idx)
         elif self.trained_on_val and isinstance(batch, ReadyBatch):
             self._score_held_out(self, batch_idx)

@@ -39,11 +39,15 @@ class Stack(Recipe):
         self.register_buffer("weights", torch.full((len(members),), 1 / len(members)))
         self.anchor = nn.Parameter(torch.zeros(()))  # What the idle step of `FitStage` trains.
 
+    def make_novelty(self) -> Any:
+        return Novelty(len(self.feature_names))
+
     def _name_features(self) -> None:
         members = zip(self.names, self.listed, strict=True)
         self.feature_names = [
             f"{name}.{each}" for name, member in members for each in member.feature_names
         ]
+        self.novelty = self.make_novelty().to(self.device)
 
     def set_sequences(self, sequences: Sequence[str]) -> None:
         for member in self.listed:
@@ -53,7 +57,6 @@ class Stack(Recipe):
     def widen(self, sequences: list[str]) -> None:
         self.extractors = tuple(each for member in self.listed for each in member.extractors)
         self._name_features()
-        self.novelty = Novelty(len(self.feature_names)).to(self.device)
 
     def frozen_extractors(self) -> list[Extractor]:
         return [each for member in self.listed for each in member.frozen_extractors()]
@@ -88,8 +91,10 @@ class Stack(Recipe):
     def _held_out_votes(self) -> tuple[Tensor, Tensor]:
         # Members may have been refitted on these rows since they scored them.
         held_out: list[Any] = [member.held_out for member in self.listed]
-        votes = map(_calibrated, self.listed, (each["scores"] for each in held_out))
-        return torch.stack(list(votes), -1), held_out[0]["labels"]
+        votes = [
+            each.as_vote(found["scores"]) for each, found in zip(self.listed, held_out, strict=True)
+        ]
+        return torch.stack(votes, -1), held_out[0]["labels"]
 
     def validation_scores(self, data: TrainingData) -> tuple[Tensor, Tensor]:
         votes, labels = self._held_out_votes()
@@ -99,15 +104,14 @@ class Stack(Recipe):
         widths = [len(member.feature_names) for member in self.listed]
         return zip(self.listed, features.split(widths, 1), strict=True)
 
+    def votes(self, features: Tensor) -> Tensor:
+        """Return the (B, K, members) log probabilities that the weights add up."""
+        votes = [each.as_vote(each.scores(share)) for each, share in self._shares(features)]
+        return torch.stack(votes, -1)
+
     def scores(self, features: Tensor) -> Tensor:
-        votes = [_calibrated(each, each.scores(share)) for each, share in self._shares(features)]
-        return torch.stack(votes, -1) @ self.weights
+        return self.votes(features) @ self.weights
 
     def member_probabilities(self, features: Tensor) -> dict[str, Tensor]:
         alone = (member.probabilities(share) for member, share in self._shares(features))
         return dict(zip(self.names, alone, strict=True))
-
-
-def _calibrated(member: Recipe, scores: Tensor) -> Tensor:
-    # The floor keeps one overconfident member from vetoing the rest.
-    return ((scores / member.temperature).softmax(1) + 1e-3).log()

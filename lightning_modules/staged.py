@@ -133,7 +133,8 @@ class Staged(Checkpointed):
         """Calibrate first if the last stage is under way, so that the file is a whole model."""
         data, progress = self.training_data, self.progress
         if data and progress and progress.begun and not progress.ended_at:
-            is_last = self.stage is [*self.plan.values()][-1]
+            stages = list(self.plan.values())
+            is_last = all(each.is_refit for each in stages[stages.index(self.stage) + 1 :])
             if is_last and self.calibrates_checkpoints:
                 self.stage.end(data)
                 checkpoint["state_dict"] = self.state_dict()

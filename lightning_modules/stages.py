@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from datamodules.masks import MaskedSlices
 from datamodules.parts import SlicePart, TrainingData, image_features
 from datamodules.spill import DiskRows
+
+_REFIT_SHARE = 0.25  # of the epochs, and of the learning rate
 
 
 class Stage:
@@ -25,6 +27,7 @@ class Stage:
     Attributes:
         title: The name, after that of a stack's member.
         is_last: Whether the recipe can classify once this stage ends.
+        is_refit: Whether it goes on from the last stage, with the validation part too.
         learns_labels: If so, the epoch that validates best is kept.
         from_pixels: Whether it trains a network. The user's optimiser then serves it alone.
         patience: End after this many epochs with no better validation score.
@@ -35,7 +38,7 @@ class Stage:
         warm_up: The share of steps in which the learning rate rises, before it falls on a cosine.
     """
 
-    is_last = False
+    is_last = is_refit = False
     learns_labels = True
     from_pixels = False
     patience: int | None = None
@@ -56,6 +59,14 @@ class Stage:
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
         self.recipe.change_setting("learning_rate", rate)
+
+    def refit(self) -> Self:
+        """Return a short, gentle sequel, so that the calibration before it still holds."""
+        sequel = copy.copy(self)
+        sequel.name, sequel.title = "refit", f"{self.title} refit"
+        sequel.epochs = math.ceil(self.epochs * _REFIT_SHARE)
+        sequel.is_refit, sequel.patience, sequel.averaged_epochs = True, None, 1
+        return sequel
 
     def layers(self) -> list[nn.Module]:
         """Return the layers that this stage changes."""
@@ -80,9 +91,10 @@ class Stage:
 
     def rate_factor(self, done: float) -> float:
         """Return the share of the learning rate to use, once this share of the steps is done."""
+        peak = _REFIT_SHARE if self.is_refit else 1
         if done < self.warm_up:
-            return done / self.warm_up
-        return (1 + math.cos(math.pi * (done - self.warm_up) / (1 - self.warm_up))) / 2
+            return peak * done / self.warm_up
+        return peak * (1 + math.cos(math.pi * (done - self.warm_up) / (1 - self.warm_up))) / 2
 
     def inputs_of_part(self, part: SlicePart) -> Tensor | DiskRows | MaskedSlices:
         """Compute, once for all epochs, what the layers get for each slice."""

@@ -83,8 +83,9 @@ def feed_stage(trainer: Any, stage: Stage, first_epoch: int) -> None:
         first = None if trainer.overfit_batches else first_epoch
         data = stage.recipe.training_data
         parts = {"train": data.train, "val": data.val} if data else {}
-        labels = {name: part.labels for name, part in parts.items() if part}
-        datamodule.plan_batches(BatchPlan(inputs, stage.batch_size, (), first, labels))
+        if stage.is_refit:
+            parts["train"] += parts["val"]
+        datamodule.plan_batches(BatchPlan(inputs, stage.batch_size, (), first, parts))
 
 
 def training_data(trainer: Trainer, recipe: Any) -> TrainingData:

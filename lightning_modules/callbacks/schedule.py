@@ -125,7 +125,8 @@ class StageSchedule(Callback):
         self.recipe.progress, trainer = progress, self.trainer
         if not progress.begun:
             torch.manual_seed(self.data.seed)
-            self.stage.begin(self.data)
+            if not self.stage.is_refit:
+                self.stage.begin(self.data)
         feed_stage(trainer, self.stage, progress.first_epoch)
         one_step = _ONE_STEP | {"limit_val_batches": int(self.limits["limit_val_batches"] > 0)}
         for name, value in (one_step if isinstance(self.stage, FitStage) else self.limits).items():
@@ -151,6 +152,8 @@ class StageSchedule(Callback):
         monitors.reset_monitors(trainer, self.stage, is_new=not self.progress.begun)
         monitors.rearm_early_stopping(trainer)
         self.progress.begun = True
+        if self.stage.is_refit:
+            self.stage.recipe.refitted = True
         self.progress.optimizer = type(trainer.optimizers[0]).__name__
         # Each epoch's randomness stands alone, so that a resumed run repeats an unbroken one.
         torch.manual_seed(epoch_seed(self.data.seed, self.epoch, distributed.rank()))
@@ -229,8 +232,8 @@ class StageSchedule(Callback):
 
     def on_train_end(self, trainer: Trainer, recipe: Any) -> None:
         """After `max_steps`, `max_time` or a callback's stop, finish what needs no more steps."""
-        untrained = [each for each in self._later() if not isinstance(each, FitStage)]
-        if untrained or not (self.progress.begun or isinstance(self.stage, FitStage)):
+        left = self._later() if self.progress.begun else [self.stage, *self._later()]
+        if not all(isinstance(each, FitStage) or each.is_refit for each in left):
             return warnings.warn(
                 f"Training stopped in {self.stage.title}, before the model can predict. Go on "
                 "with ckpt_path, or shorten every stage with max_epochs.",

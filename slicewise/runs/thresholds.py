@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from datamodules import SliceDataModule
 from lightning_modules import Recipe
 from slicewise.runs.job import Job
 from slicewise_core.errors import SlicewiseError
@@ -29,8 +28,8 @@ def negative_class_of(job: Job) -> str | None:
     return negative
 
 
-def set_operating_point(job: Job, recipe: Recipe, data: SliceDataModule) -> None:
-    """Choose a fitted recipe's threshold on its validation part, as scored before any refit."""
+def set_operating_point(job: Job, recipe: Recipe, rows: np.ndarray) -> None:
+    """Choose a fitted recipe's threshold on the rows that it holds held-out scores of."""
     negative = negative_class_of(job)
     if negative is None or not recipe.held_out:
         return
@@ -46,7 +45,7 @@ def set_operating_point(job: Job, recipe: Recipe, data: SliceDataModule) -> None
 
     found = held_out.get("subjects")
     subjects = table(found, found["owners"].numpy()) if found else pd.DataFrame()
-    slices = table(held_out, data.grouping.groups[data.split.val])
+    slices = table(held_out, job.data.grouping.groups[rows])
     recipe.operating_point = choose_operating_point(
         slices, classes, negative, subjects=subjects, **asdict(job.aim)
     )

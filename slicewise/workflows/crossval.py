@@ -21,6 +21,7 @@ from slicewise.runs.tasks import Task, task_of
 from slicewise.runs.tracking import Tracker
 from slicewise_core import distributed
 from slicewise_core.checkpoints import load_tensors, save_tensors
+from slicewise_core.data.slices import SliceSet
 from slicewise_core.files import write_csv
 from slicewise_core.splitting.overlap import describe_crossing
 from slicewise_core.splitting.splits import Split
@@ -38,7 +39,7 @@ class Fold:
     scored: Scored
     history: list[tuple[str, int, str, float]]
     fit_seconds: float
-    slices_per_second: float
+    slices_per_second: float | None
     model: dict[str, Any] | None = None
 
     def save(self, path: Path) -> None:
@@ -61,6 +62,8 @@ def crossval(
 ) -> dict[str, Any]:
     """Predict every slice out of fold, write the run folder, and return its metrics.
 
+    The folder's `model.ckpt` is the ensemble of the folds' models.
+
     Args:
         config: A recipe's name, a YAML file or its content; or a list of them.
         source: A folder or a manifest.
@@ -71,8 +74,7 @@ def crossval(
     """
     job = Job(load_config(config, source, settings))
     recipe, folder = job.new_model(), RunFolder(out, "crossval", overwrite, resume)
-    if task_of(job, recipe).joins_folds:
-        folder.files = FILES["fit"]
+    folder.files = FILES["fit"]
     with job.working_in(folder):
         return run_folds(job, recipe, folder)
 
@@ -80,7 +82,15 @@ def crossval(
 def run_folds(
     job: Job, recipe: Staged, folder: RunFolder, group: str | None = None
 ) -> dict[str, Any]:
-    """Cross-validate a started job. With several processes, each takes folds of its own."""
+    """Cross-validate a started job. With several processes, each takes folds of its own.
+
+    Args:
+        job: The job.
+        recipe: Its recipe, untrained.
+        folder: Where the results go. If it takes a checkpoint, it gets the folds' ensemble; if
+            not, the run is one of a comparison, and predictions are timed.
+        group: The W&B group.
+    """
     data, task = job.data, task_of(job, recipe)
     splits, record = data.fold_splits(), job.record(recipe)
     task.check()
@@ -104,11 +114,12 @@ def run_folds(
         folds = {name: finished[name] for name in splits}
 
         def finish() -> dict[str, Any]:
-            if task.joins_folds:
-                members = [type(recipe).from_content(f.model) for f in folds.values() if f.model]
-                _save_ensemble(task.ensemble(members), inherited, splits, folder)
+            members = [_restored(job, fold.model) for fold in folds.values() if fold.model]
+            if members:
+                ensemble = task.ensemble(members, list(splits.values()))
+                _save_ensemble(ensemble, inherited, splits, folder)
             metrics = _finish(task, inherited, splits, folds, folder, tracker)
-            if task.joins_folds:
+            if members:
                 tracker.log_checkpoint(folder.path / "model.ckpt")
             return metrics
 
@@ -140,14 +151,28 @@ def _run_fold(
             if tracker.loggers:
                 task.log(tracker, scored.metrics(recipe.classes, job.seed), scored)
 
-        uncached = replace(data.slices.subset(split.test[:_TIMED_SLICES]), cache=None)
-        started = time.perf_counter()
-        task.predict(recipe, uncached)
-        speed = len(uncached) / (time.perf_counter() - started)
-        content = recipe.cpu().content() if task.joins_folds else None
+        if "model.ckpt" in folder.files:
+            speed, content = None, recipe.cpu().content()
+        else:
+            some = data.slices.subset(split.test[:_TIMED_SLICES])
+            speed, content = _slices_per_second(task, recipe, some), None
         Fold(scored, recipe.history, seconds, speed, content).save(result)
         latest.unlink(missing_ok=True)
     return Fold.load(result, task.scored)
+
+
+def _slices_per_second(task: Task, recipe: Staged, slices: SliceSet) -> float:
+    started = time.perf_counter()
+    task.predict(recipe, replace(slices, cache=None))
+    return len(slices) / (time.perf_counter() - started)
+
+
+def _restored(job: Job, content: dict[str, Any]) -> Staged:
+    """A fold's model. It is built from the config, whose classes the user has already trusted."""
+    model = job.new_model()
+    model.on_load_checkpoint(content)
+    model.load_state_dict(content["state_dict"])
+    return model.eval()
 
 
 def _save_ensemble(
@@ -183,9 +208,10 @@ def _finish(
         ]
         strict = {key: metrics[key] for key in (*task.overall, "n_slices", "intervals")}
         metrics = scored.metrics(data.class_names, job.seed) | {"without_look_alikes": strict}
+    speeds = [fold.slices_per_second for fold in folds.values() if fold.slices_per_second]
     metrics |= {
         "fit_seconds": float(np.median([fold.fit_seconds for fold in folds.values()])),
-        "slices_per_second": float(np.median([fold.slices_per_second for fold in folds.values()])),
+        "slices_per_second": float(np.median(speeds)) if speeds else None,
         "split": {name: split.summary for name, split in splits.items()},
         **task.audit(),
         "notes": [

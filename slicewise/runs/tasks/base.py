@@ -13,6 +13,7 @@ from slicewise.runs.run_folder import RunFolder
 from slicewise.runs.scoring import Scored
 from slicewise.runs.tracking import Tracker
 from slicewise_core.data.slices import SliceSet
+from slicewise_core.splitting.splits import Split
 
 Histories = Mapping[str, Sequence[tuple[str, int, str, float]]]
 
@@ -24,13 +25,11 @@ class Task(ABC):
         overall: The names of the scores that sum a run up. The first is its headline.
         ranked_by: The validation scores that can rank a sweep. The first does so by default.
         scored: The class of its predictions.
-        joins_folds: Whether `ensemble` is defined, so that `crossval` writes a checkpoint.
     """
 
     overall: tuple[str, ...]
     ranked_by: tuple[str, ...]
     scored: type[Scored]
-    joins_folds = False
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -62,7 +61,7 @@ class Task(ABC):
 
     @abstractmethod
     def predict(self, recipe: Any, slices: SliceSet) -> Any:
-        """Predict slices from their files, as `crossval` does to time a model."""
+        """Predict slices from their files, as `compare` does to time a model."""
 
     @abstractmethod
     def validation(self, recipe: Any, data: SliceDataModule) -> dict[str, float]:
@@ -84,9 +83,9 @@ class Task(ABC):
         """Return routine sentences on the models, given each one's operating point."""
         return []
 
-    def ensemble(self, members: Sequence[Any]) -> Staged:
-        """Join the models of the folds into one."""
-        raise NotImplementedError
+    @abstractmethod
+    def ensemble(self, members: Sequence[Any], splits: Sequence[Split]) -> Staged:
+        """Join the models of the folds into one, given the split of each."""
 
     @abstractmethod
     def log(self, tracker: Tracker, metrics: dict[str, Any], scored: Scored | None) -> None:

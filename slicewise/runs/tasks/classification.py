@@ -1,13 +1,13 @@
 """Scoring and reporting a classifier."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from datamodules import SliceDataModule
 from datamodules.slices import check_classes_are_known
-from lightning_modules import Recipe
+from lightning_modules import FoldEnsemble, Recipe
 from slicewise.runs.model import Model
 from slicewise.runs.results import finish_run, validation_scores
 from slicewise.runs.run_folder import RunFolder
@@ -23,6 +23,7 @@ from slicewise.runs.tracking import Tracker
 from slicewise_core.audit.audit import short_audit
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.evaluation.metrics import OVERALL
+from slicewise_core.splitting.splits import Split
 
 
 class Classification(Task):
@@ -40,7 +41,7 @@ class Classification(Task):
         check_classes_are_known(self.job.data.slices.table["label"].iloc[rows], recipe.classes)
 
     def after_fit(self, recipe: Recipe, data: SliceDataModule) -> None:
-        set_operating_point(self.job, recipe, data)
+        set_operating_point(self.job, recipe, data.split.val)
 
     def prepare(self, recipe: Recipe, data: SliceDataModule, rows: np.ndarray) -> None:
         self._features = data.features(recipe.extractors, rows)
@@ -76,6 +77,13 @@ class Classification(Task):
 
     def method(self, points: list[dict | None]) -> list[str]:
         return threshold_notes(self.job, points)
+
+    def ensemble(self, members: Sequence[Recipe], splits: Sequence[Split]) -> Recipe:
+        data, models = self.job.data.with_split(splits[0]), [m.to(self.job.device) for m in members]
+        tested = [data.part(split.test) for split in splits]
+        whole = FoldEnsemble.of(models, tested, data.training_data())
+        set_operating_point(self.job, whole, np.concatenate([split.test for split in splits]))
+        return whole.cpu()
 
     def log(self, tracker: Tracker, metrics: dict[str, Any], scored: Scored | None) -> None:
         tracker.log_results(metrics, scored and scored.headline, self.job.data.slices)

@@ -21,6 +21,7 @@ from slicewise_core.files import write_csv, write_json, write_text
 from slicewise_core.report.outlines import write_outline_report
 from slicewise_core.report.plots import training_plots
 from slicewise_core.segmentation.outlines import measure, outline_stacks, with_names
+from slicewise_core.splitting.splits import Split
 
 # The columns of predictions.csv and of subjects.csv, with those of each label and any fold.
 _BY_SLICE = r"^(path|slice|subject|group|block|leak_free|fold|(area|true_area|overlap)(_\d+)?)$"
@@ -51,7 +52,6 @@ class Segmentation(Task):
     overall = OVERALL
     ranked_by = ("dice", "median_dice", "slice_dice")
     scored = ScoredOutlines
-    joins_folds = True
 
     def check(self) -> None:
         data = self.job.data
@@ -90,7 +90,7 @@ class Segmentation(Task):
     def in_words(self, metrics: Mapping[str, Any]) -> str:
         return f"the mean Dice is {metrics['dice']:.3f}"
 
-    def ensemble(self, members: Sequence[UNet]) -> UNet:
+    def ensemble(self, members: Sequence[UNet], splits: Sequence[Split]) -> UNet:
         return UNet.ensemble(members)
 
     def log(self, tracker: Tracker, metrics: dict[str, Any], scored: Scored | None) -> None:

@@ -14,7 +14,6 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from datamodules import SliceDataModule
-from lightning_modules import EstimatorHead
 from lightning_modules.network import NetworkStage
 from lightning_modules.staged import Staged
 from slicewise.runs.config import SECTIONS, Config, to_yaml
@@ -115,8 +114,7 @@ class Trials:
     def _saving_work(self, recipe: Staged, config: Config) -> Iterator[None]:
         """Leave out refits, and reuse a trained network while only other settings change."""
         for each in recipe.recipes():
-            if isinstance(each, EstimatorHead):
-                each.refit = False
+            each.refit = False
         shared = [config.get(section) for section in SECTIONS if section not in ("model", "wandb")]
         networks = {}
         for stage in recipe.make_plan()[:-1]:

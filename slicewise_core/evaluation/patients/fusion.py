@@ -26,6 +26,18 @@ class Patients(NamedTuple):
         """Each subject counts once, whatever its number of slices."""
         return 1 / self.owners.bincount()[self.owners]
 
+    def where(self, chosen: Tensor) -> "Patients":
+        return Patients(*(each[chosen] for each in self))
+
+    def are_telling(self, negative: int | None) -> Tensor:
+        """Mark the rows that have their subject's class: not a patient's healthy slices.
+
+        Those stay where they are the only negatives.
+        """
+        is_healthy = self.labels == (-1 if negative is None else negative)
+        is_telling = ~(is_healthy & torch.isin(self.owners, self.owners[~is_healthy]))
+        return is_telling | ~(is_telling & is_healthy).any()
+
 
 def fit_fusion(
     covariates: list[Covariate],
@@ -33,6 +45,7 @@ def fit_fusion(
     train: Patients,
     held_out: Patients | None = None,
     logits: Tensor | None = None,
+    negative: int | None = None,
 ) -> Fusion:
     """Fit a logistic regression on the covariates, and then its blend with the images.
 
@@ -45,16 +58,18 @@ def fit_fusion(
         train: What the regression learns from.
         held_out: Rows that the image model did not learn from.
         logits: Its calibrated logits for those.
+        negative: The class that means "nothing found".
     """
-    apart = _regression(train, n_classes)
+    apart = _regression(train.where(train.are_telling(negative)), n_classes)
     if held_out is None or logits is None:
         return Fusion(covariates, 1.0, apart, apart)
-    inputs, weights = _with_ones(held_out.inputs), held_out.weights
-    logits = logits.log_softmax(1).clamp(min=-20)
+    kept = held_out.are_telling(negative)
+    held_out, logits = held_out.where(kept), logits[kept].log_softmax(1).clamp(min=-20)
+    inputs, labels, weights = _with_ones(held_out.inputs), held_out.labels, held_out.weights
 
     def loss(change: Tensor) -> Tensor:
         both = change[0].exp() * logits + inputs @ (apart + change[1:].view_as(apart))
-        return summed_log_loss(both, held_out.labels, weights) + _PULL * change.square().sum()
+        return summed_log_loss(both, labels, weights) + _PULL * change.square().sum()
 
     change = minimise(loss, torch.zeros(1 + apart.numel()))
     return Fusion(covariates, float(change[0].exp()), apart + change[1:].view_as(apart), apart)
