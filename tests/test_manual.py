@@ -39,7 +39,9 @@ def commands(page):
 def test_what_a_page_shows_works(page, run, fesae_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    write_phantoms(Path("scans"), subjects=6, slices=1, size=64)
+    listed = pd.read_csv(write_phantoms(Path("scans"), subjects=6, slices=1, size=64))
+    clinic = listed.assign(path="scans/" + listed["path"], age=60 + listed.index % 11, sex="F")
+    clinic.to_csv("clinic.csv", index=False)
     write_phantoms(Path("new-scans"), subjects=1, slices=2, size=64, seed=1)
     shutil.copy("scans/normal/normal-000_0.png", "slice.png")
     if not any("--out runs/first" in line for line in commands(page)):
