@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import betaincinv
 
 RESAMPLES = 1000
 _TAIL = 0.025
@@ -49,6 +48,8 @@ class Rate:
 
     def limit(self, extreme: int) -> float:
         """The lower limit for `extreme` 0, and the upper one for 1."""
+        from scipy.special import betaincinv  # Slow to import, and `predict` needs no interval.
+
         if abs(self.value - extreme) < 1e-12:
             return float(extreme)
         added = self.unseen * self.leverage
