@@ -55,6 +55,10 @@ class Part(ABC):
         """Set what stands in for a missing sequence to its mean over this part."""
         raise NotImplementedError
 
+    def teach(self, extractor: Extractor) -> None:
+        """Have an extractor `learn` from this part."""
+        raise SlicewiseError(f"{type(extractor).__name__} learns only from a SliceDataModule.")
+
     def _stride(self, most: int | None) -> int:
         return max(-(-len(self.labels) // most), 1) if most else 1
 
@@ -122,6 +126,9 @@ class SlicePart(Part):
 
     def learn_usual(self, extractor: PerSequence) -> None:
         self.store.learn_usual(extractor, self.rows, self.device)
+
+    def teach(self, extractor: Extractor) -> None:
+        extractor.learn(self.store.slices.subset(self.rows))
 
     def pixels(self, view: View, preprocess: Callable[..., Tensor]) -> Tensor | DiskRows:
         """Return every slice after `preprocess`, which runs once, on the device.

@@ -1,6 +1,7 @@
 """A source of slices as a LightningDataModule."""
 
 import copy
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,10 +29,13 @@ from slicewise_core.devices import default_device
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.operating_point import find_negative_class
 from slicewise_core.features.base import Extractor
+from slicewise_core.features.screening import open_for, suits
 from slicewise_core.features.store import FeatureStore
 from slicewise_core.specs import Configurable
 from slicewise_core.splitting.groups import Grouping, assign_groups
 from slicewise_core.splitting.splits import Split, folds, holdout
+
+logger = logging.getLogger(__name__)
 
 
 class SliceDataModule(Configurable, LightningDataModule):
@@ -59,9 +63,12 @@ class SliceDataModule(Configurable, LightningDataModule):
 
     Attributes:
         listener: Handed the slices as they are decoded, as in `SliceSet.open`.
+        extractors: Those that it serves. Scans that they cannot measure count as unreadable.
     """
 
     listener: Listener | None = None
+    extractors: Sequence[Extractor] = ()
+    _keeps_slices = False
 
     def __init__(
         self,
@@ -99,7 +106,8 @@ class SliceDataModule(Configurable, LightningDataModule):
 
     @cached_property
     def slices(self) -> SliceSet:
-        slices = self._chosen(self.source_options.open(not self.masks_only, self.listener))
+        slices = open_for(self.extractors, self.source_options, not self.masks_only, self.listener)
+        slices = self._chosen(slices)
         return with_masks(slices, self.folds) if self.masks_only else slices
 
     def _chosen(self, slices: SliceSet) -> SliceSet:
@@ -194,11 +202,28 @@ class SliceDataModule(Configurable, LightningDataModule):
         self.batch_plan = plan
         self._loaders: dict[str, DataLoader] = {}
 
+    def offer(self, extractor: Extractor) -> bool:
+        """Make a row of each volume if the source suits this extractor, and say whether it does."""
+        if self.read.volumes or self._keeps_slices or not self.source:
+            return self.read.volumes
+        if "grouping" in vars(self):  # Its rows may be in splits already.
+            if self.slices.table["is_volume"].any():
+                logger.warning(
+                    "Taking slices, since the scans are already split so. For whole volumes, with "
+                    "%s, set --data.read.volumes true.",
+                    type(extractor).__name__,
+                )
+        elif suits(extractor, self.slices):
+            self.read_as(replace(self.read, volumes=True), self.source_options.sequences)
+        self._keeps_slices = not self.read.volumes
+        return self.read.volumes
+
     def serve(self, extractors: Sequence[Extractor]) -> None:
         """Make a row of each volume, or of each slice, as these extractors need."""
         if self.masks_only:
             raise SlicewiseError("This datamodule serves masks. Make another for a classifier.")
         read = read_for([each.view for each in extractors], self.read)
+        self.extractors = extractors
         if read == self.read:
             return
         if "slices" in vars(self):  # Its rows may be in splits already.

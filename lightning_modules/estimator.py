@@ -1,7 +1,8 @@
 """A scikit-learn pipeline as a recipe's head."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,11 @@ class EstimatorHead(FeatureHead):
         refit: Once calibrated, fit again with the validation part, unless the source names one.
         tuning: How the extractor is trained first, if it is trainable.
         pooling: How a subject's slices become a verdict; `auto` lets validation choose.
+        volume_extractor: Takes the place of `extractor` if the source has volumes that suit it.
+        ignore: Patterns, such as `*_ml`, for the names of features that the head does not get.
     """
+
+    volume_extractor: Any
 
     def __init__(
         self,
@@ -44,14 +49,35 @@ class EstimatorHead(FeatureHead):
         refit: bool = True,
         tuning: Tuning = Tuning(),
         pooling: Choice = "auto",
+        volume_extractor: Extractor | None = None,
+        ignore: Sequence[str] = (),
     ) -> None:
         super().__init__(extractor, tuning, pooling)
         if not steps or not hasattr(steps[-1], "predict"):
             raise ValueError("The last of the steps must be a classifier.")
-        self.steps, self.refit = steps, refit
+        if volume_extractor and not volume_extractor.view.volumes:
+            raise ValueError("volume_extractor must be an extractor of volumes.")
+        self.steps, self.refit, self.ignore = steps, refit, ignore
+        vars(self)["volume_extractor"] = volume_extractor  # No submodule until it is taken.
         self.pipeline: Any = None
         self._saved: Tensor | None = None
         self.anchor = nn.Parameter(torch.zeros(()))  # What the idle step of `FitStage` trains.
+
+    def take_volumes(self) -> None:
+        """Become the recipe that has `volume_extractor` as its extractor, in checkpoints too."""
+        self.set_extractor(self.volume_extractor)
+        self.change_setting("extractor", self.extractor)
+        self.change_setting("volume_extractor", None)
+        self.update_hparams()
+
+    def ignored_columns(self) -> list[int]:
+        names = enumerate(self.feature_names)
+        return [n for n, name in names if any(fnmatchcase(name, each) for each in self.ignore)]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.volume_extractor and checkpoint.get("read", {}).get("volumes"):
+            self.take_volumes()
+        super().on_load_checkpoint(checkpoint)
 
     def start_from(self, earlier: Recipe) -> None:
         if not any(True for _ in self.extractor.parameters()):
@@ -83,12 +109,16 @@ class EstimatorHead(FeatureHead):
 
     def _fit(self, examples: Examples, seed: int) -> Any:
         from slicewise_core.estimators.pipeline import fit_steps
+        from slicewise_core.estimators.selection import FixedSelector
+
+        dropped = self.ignored_columns()
+        steps = [FixedSelector(dropped), *self.steps] if dropped else self.steps
 
         def fit() -> Any:
             table, labels, groups = _table(examples.features), examples.labels, examples.groups
             try:
                 with running_on(self.device):
-                    return fit_steps(self.steps, table, labels.numpy(), groups.numpy(), seed)
+                    return fit_steps(steps, table, labels.numpy(), groups.numpy(), seed)
             except ValueError as error:  # scikit-learn checks its settings only now.
                 raise SlicewiseError(f"The head cannot be fitted: {error}") from error
 

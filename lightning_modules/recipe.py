@@ -104,10 +104,18 @@ class Recipe(SavedRecipe):
 
     def frozen_extractors(self) -> list[Extractor]:
         """Return those that training leaves as they are, so that folds can share their features."""
-        return [each for each in self.extractors if not each.trainable]
+        return [each for each in self.extractors if not (each.trainable or each.learns)]
+
+    def ignored_columns(self) -> list[int]:
+        """Return the features that are only there to be read, and decide nothing."""
+        return []
 
     def widen(self, sequences: list[str]) -> None:
-        self.extractor: Extractor = for_sequences(self.extractor, sequences).to(self.device)
+        self.set_extractor(for_sequences(self.extractor, sequences))
+
+    def set_extractor(self, extractor: Extractor) -> None:
+        """Put another extractor in the place of a recipe's only one."""
+        self.extractor: Extractor = extractor.to(self.device)
         self.extractors, self.feature_names = (self.extractor,), self.extractor.feature_names
         self.novelty, self.fitted = Novelty(len(self.feature_names)).to(self.device), False
 
@@ -118,6 +126,8 @@ class Recipe(SavedRecipe):
         for extractor in self.extractors:
             if isinstance(extractor, PerSequence) and not self.warm_started:
                 data.train.learn_usual(extractor)
+            if extractor.learns and extractor is getattr(self, "extractor", None):
+                data.train.teach(extractor)
         self.temperature, self.held_out, self.operating_point = 1.0, None, None
         self.refitted, self.pooling, self.fusion = False, Pooling(), None
         if self.pooling_choice == "attention" and not isinstance(data.train, SlicePart):
@@ -159,7 +169,7 @@ class Recipe(SavedRecipe):
         with torch.random.fork_rng(devices=[self.device] * (self.device.type == "cuda")):
             torch.manual_seed(data.seed)
             features, _, groups = data.train.examples(self.extractors, _NOVELTY_ROWS)
-            self.novelty.fit(features, groups)
+            self.novelty.fit(features, groups, self.ignored_columns())
             part: Any = data.val
             scores = None
             if part:

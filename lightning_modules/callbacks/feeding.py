@@ -44,6 +44,7 @@ class Feeding(Callback):
         if recipe.learns_masks:
             datamodule.serve_masks()
             return feed_stage(trainer, recipe.make_stages()[0], 0)
+        datamodule.extractors = recipe.extractors
 
         def features(part: SlicePart) -> torch.Tensor:
             images = part.examples(recipe.extractors).features
@@ -71,9 +72,11 @@ def _read_as_in_training(datamodule: SliceDataModule, recipe: Any) -> None:
 def serve(datamodule: SliceDataModule, recipe: Any) -> None:
     """Have a datamodule read its scans as a recipe needs them."""
     if recipe.learns_masks:
-        datamodule.serve_masks()
-    else:
-        datamodule.serve(recipe.extractors)
+        return datamodule.serve_masks()
+    other = getattr(recipe, "volume_extractor", None)
+    if other and not recipe.fitted and datamodule.offer(other):
+        recipe.take_volumes()
+    datamodule.serve(recipe.extractors)
 
 
 def feed_stage(trainer: Any, stage: Stage, first_epoch: int) -> None:

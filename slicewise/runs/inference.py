@@ -29,7 +29,7 @@ def open_checkpoint(
         )
     model = load(checkpoint, device="cpu", trust=trust)
     job = job_for(model.recipe, config)
-    model.device = job.device
+    model.device, job.data.extractors = job.device, model.recipe.extractors
     return model, job
 
 

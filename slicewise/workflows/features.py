@@ -13,6 +13,7 @@ from slicewise.runs.config import Config, ConfigSource, load_config
 from slicewise.runs.opening import announce
 from slicewise.runs.targets import check_file_target
 from slicewise_core.checkpoints import cautious_resolver, check_version, read_checkpoint
+from slicewise_core.data.slices import SliceSet
 from slicewise_core.data.source_options import SourceOptions
 from slicewise_core.data.volumes import read_for
 from slicewise_core.devices import choose_device
@@ -20,7 +21,9 @@ from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.extraction import extract
 from slicewise_core.features.prefetch import Prefetch
+from slicewise_core.features.screening import open_for, suits
 from slicewise_core.features.sequences import PerSequence, for_sequences
+from slicewise_core.features.studies import StudyExtractor
 from slicewise_core.files import TABLE_SUFFIXES, write_table
 from slicewise_core.specs import Spec, build
 
@@ -64,13 +67,14 @@ def features(
     else:
         extractors = _from_config(merged)
     options, place = SourceOptions.from_section(merged["data"]), choose_device(device)
-    views = [each.view for each in extractors.values()]
-    options = replace(options, read=read_for(views, options.read))
     target = out and Path(out).expanduser()
     if target:
         check_file_target(target, TABLE_SUFFIXES, [options.source], overwrite)
-    with Prefetch(list(extractors.values()), place) as listener:
-        slices = options.open(False, listener)
+    other = None if checkpoint else _volume_extractor(merged)
+    slices = None if other and options.read.volumes else _open(extractors, options, place)
+    if slices is None or (other and suits(other, slices)):
+        extractors = {"": _unfitted(other)}
+        slices = _open(extractors, options, place)
     if target:
         check_file_target(target, TABLE_SUFFIXES, slices.files_read(), overwrite)
     announce(slices, place)
@@ -94,6 +98,19 @@ def features(
     return table
 
 
+def _open(
+    extractors: dict[str, Extractor], options: SourceOptions, device: torch.device
+) -> SliceSet:
+    listed = list(extractors.values())
+    options = replace(options, read=read_for([each.view for each in listed], options.read))
+    with Prefetch(listed, device) as listener:
+        return open_for(listed, options, False, listener)
+
+
+def _volume_extractor(config: Config) -> Extractor | None:
+    return build((config["model"].get("init_args") or {}).get("volume_extractor"))
+
+
 def _extractor_specs(model: Spec, name: str = "", key: str = "") -> Iterator[tuple[str, str, Spec]]:
     """Each extractor's column prefix, its prefix in a state dict, and its spec."""
     arguments = model.get("init_args") or {}
@@ -108,19 +125,25 @@ def _from_config(config: Config) -> dict[str, Extractor]:
     specs = list(_extractor_specs(config.get("model") or {}))
     if not specs:
         raise SlicewiseError("Name a recipe with --config, or a trained one with --ckpt_path.")
-    extractors = {name: build(spec) for name, _, spec in specs}
-    for extractor in extractors.values():
-        if not isinstance(extractor, Extractor):
-            raise SlicewiseError(f"{extractor!r} is not an Extractor.")
-        if extractor.trainable and not extractor.pretrained:
-            raise SlicewiseError(
-                f"This recipe's {type(extractor).__name__} learns from data. Fit it, then give "
-                "--ckpt_path RUN/model.ckpt in place of --config."
-            )
-        if extractor.trainable:
-            logger.info("Using the pretrained weights; --ckpt_path gives fine-tuned ones.")
-        extractor.load_initial_weights()
-    return extractors
+    return {name: _unfitted(build(spec)) for name, _, spec in specs}
+
+
+def _unfitted(extractor: Any) -> Extractor:
+    """Make an extractor ready to measure what it can without a fit."""
+    if not isinstance(extractor, Extractor):
+        raise SlicewiseError(f"{extractor!r} is not an Extractor.")
+    if isinstance(extractor, StudyExtractor) and extractor.learns:
+        logger.info("Some features need a fit first; --ckpt_path RUN/model.ckpt gives them all.")
+        extractor = extractor.as_it_stands()
+    if extractor.learns or (extractor.trainable and not extractor.pretrained):
+        raise SlicewiseError(
+            f"This recipe's {type(extractor).__name__} learns from data. Fit it, then give "
+            "--ckpt_path RUN/model.ckpt in place of --config."
+        )
+    if extractor.trainable:
+        logger.info("Using the pretrained weights; --ckpt_path gives fine-tuned ones.")
+    extractor.load_initial_weights()
+    return extractor
 
 
 def _from_checkpoint(content: dict[str, Any], trust: Sequence[str]) -> dict[str, Extractor]:

@@ -9,7 +9,7 @@ import numpy as np
 from slicewise_core.data.loading import Slice
 from slicewise_core.data.options import ReadOptions, View
 from slicewise_core.data.readers.files import SharedContents
-from slicewise_core.data.readers.geometry import nearest_axes
+from slicewise_core.data.readers.geometry import Grid, nearest_axes
 from slicewise_core.data.readers.intensity import to_raw
 from slicewise_core.data.scans import Study
 from slicewise_core.data.threads import map_ahead
@@ -21,6 +21,15 @@ def read_for(views: Sequence[View], read: ReadOptions) -> ReadOptions:
     if len(needs := {view.volumes for view in views}) > 1:
         raise SlicewiseError("One recipe cannot mix extractors of volumes and of slices.")
     return replace(read, volumes=any(needs))
+
+
+def as_stored(values: np.ndarray, stored: Grid) -> np.ndarray:
+    """Give a (D, H, W) volume, turned as a view of volumes turns it, its file's axes again."""
+    if stored.affine is None:
+        return values
+    axes = nearest_axes(stored.affine[:3, :3].T)
+    backwards = tuple(axis for axis in range(3) if stored.affine[axes[axis], axis] < 0)
+    return np.flip(values.T.transpose(axes), backwards)
 
 
 def stream_volumes(studies: Sequence[Study], view: View) -> Iterator[Slice]:

@@ -70,6 +70,22 @@ class Selector(SelectorMixin, NeedsLabels):
         return np.isin(np.arange(self.n_features_in_), self.selected_)
 
 
+class FixedSelector(Selector):
+    """Keeps all the features but some.
+
+    Args:
+        dropped: The numbers of those columns.
+    """
+
+    def __init__(self, dropped: Sequence[int] = ()) -> None:
+        self.dropped = dropped
+
+    def fit(self, X: np.ndarray, y: np.ndarray) -> Self:
+        X, _, _ = check_training_data(self, X, y)
+        self.selected_ = np.setdiff1d(np.arange(X.shape[1]), self.dropped)
+        return self
+
+
 class FilterSelector(Selector):
     """Keeps the features that tell most about the class, each judged alone.
 

@@ -24,6 +24,7 @@ _OURS = (
     "resampling.Resampled",
     "selection.CorrelationSelector",
     "selection.FilterSelector",
+    "selection.FixedSelector",
     "selection.ValidatedSelector",
     "sequential.SequentialSelector",
     "stacking.GroupedStack",

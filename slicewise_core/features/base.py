@@ -24,6 +24,7 @@ class Extractor(Configurable, nn.Module):
         bytes_per_pixel: About the peak working memory; batches are sized by it.
         trainable: Whether the extractor is fitted to the training part before it is frozen.
         pretrained: Whether a trainable extractor is of use before that.
+        learns: Whether `learn` must see the training part before it gives features.
     """
 
     version: ClassVar[int] = 1
@@ -32,6 +33,7 @@ class Extractor(Configurable, nn.Module):
     bytes_per_pixel: int = 64
     trainable: bool = False
     pretrained: bool = False
+    learns: bool = False
 
     def forward(self, slices: Tensor, masks: Tensor | None = None) -> Tensor:
         """Map (B, 1, H, W) slices, and boolean masks of that shape, to finite (B, F) features.
@@ -46,6 +48,12 @@ class Extractor(Configurable, nn.Module):
 
     def check_features(self, features: Tensor, table: pd.DataFrame) -> None:
         """Refuse what shows only across rows, given a set's features and its table."""
+
+    def learn(self, slices: SliceSet) -> None:
+        """Take what needs no gradients, such as a template, from the training part.
+
+        Keep it in the `state_dict`, which checkpoints hold and the cache tells apart.
+        """
 
     def load_initial_weights(self) -> None:
         """Fetch weights that a new extractor starts from. One from a checkpoint is not asked."""

@@ -16,6 +16,7 @@ from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.identity import identity
 from slicewise_core.features.sequences import PerSequence, unwrapped
+from slicewise_core.features.studies import StudyExtractor
 from slicewise_core.nn.modes import evaluating
 from slicewise_core.ops.precision import without_tf32
 from slicewise_core.progress import progress_bar
@@ -116,6 +117,9 @@ def _compute(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield row positions and their features, several batches at a time so a GPU seldom waits."""
     if not len(slices):
+        return
+    if isinstance(extractor, StudyExtractor):
+        yield from extractor.rows(slices)
         return
     rows: list[np.ndarray] = []
     values: list[Tensor] = []

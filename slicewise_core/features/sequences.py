@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from slicewise_core.data.slices import SliceSet
+from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.features.network import Network
 
@@ -27,6 +28,10 @@ class PerSequence(Extractor):
     def __init__(self, inner: Extractor, sequences: Sequence[str]) -> None:
         super().__init__()
         self.inner, self.sequences = inner, tuple(sequences)
+        if inner.learns:
+            raise SlicewiseError(
+                f"{type(inner).__name__} takes one sequence. Name it with --data.sequences."
+            )
         self.view, self.bytes_per_pixel = inner.view, inner.bytes_per_pixel
         self.feature_names = [
             f"{each}_{name}" for each in sequences for name in inner.feature_names

@@ -1,5 +1,7 @@
 """Telling when features are unlike those of the training slices."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -30,21 +32,22 @@ class Novelty(nn.Module):
         self.register_buffer("noise", torch.ones(()))
         self.register_buffer("limit", torch.ones(()))
 
-    def fit(self, features: Tensor, groups: Tensor) -> None:
-        """Learn from (N, F) features and their integer patient groups."""
+    def fit(self, features: Tensor, groups: Tensor, ignored: Sequence[int] = ()) -> None:
+        """Learn from (N, F) features and their integer patient groups, less some columns."""
         step = -(-len(features) // _MOST_ROWS)
         features = features[::step].to(self.axes.device)
         folds = groups[::step].unique(return_inverse=True)[1].to(features.device) % _FOLDS
         distances = []
         for fold in folds.unique() if folds.any() else ():
-            self._fit_shape(features[folds != fold])
+            self._fit_shape(features[folds != fold], ignored)
             distances.append(self._distance(features[folds == fold]))
-        self._fit_shape(features)
+        self._fit_shape(features, ignored)
         usual = torch.cat(distances or [self._distance(features)]).quantile(_USUAL_SHARE)
         self.limit.copy_(usual.clamp(min=1e-6))
 
-    def _fit_shape(self, features: Tensor) -> None:
+    def _fit_shape(self, features: Tensor, ignored: Sequence[int]) -> None:
         self.scale.fit(features)
+        self.scale.deviation[list(ignored)] = torch.inf
         scaled = self.scale(features)
         # Few axes from few rows, or the rows would explain themselves and nothing else.
         count = max(min(_COMPONENTS, len(scaled) // 8, scaled.shape[1] - 1), 1)

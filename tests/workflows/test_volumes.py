@@ -100,7 +100,8 @@ def test_the_commands_count_each_volume_once(manifest, run, tmp_path):
     assert run("predict", *model, *data, "--out", tmp_path / "new.csv")[0] == 0
     assert len(pd.read_csv(tmp_path / "new.csv")) == 20
     status, printed = run("explain", *model, *data, "--out", tmp_path / "maps")
-    assert status == 1 and "whole volumes" in printed
+    assert status == 0 and "no heat maps" in printed
+    assert len(pd.read_csv(tmp_path / "maps/feature_ranking.csv")) > 100
 
 
 def test_a_plain_trainer_reads_volumes_because_the_view_asks(manifest, tmp_path):

@@ -23,6 +23,7 @@ from slicewise_core.data.slices import SliceSet
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.evaluation.outcomes import probability_columns
 from slicewise_core.evaluation.subjects import DECIDING_SLICES, subject_numbers
+from slicewise_core.features.screening import open_for
 from slicewise_core.files import atomic_path, write_csv, write_text
 from slicewise_core.progress import progress_bar
 from slicewise_core.report.explanation import MOST_PICTURES, explanation_page, picture_pair
@@ -33,6 +34,10 @@ MAX_SLICES = 24
 FOLDER, INDEX, RANKING, REPORT = "heatmaps", "heatmaps.csv", "feature_ranking.csv", "report.html"
 
 _SAMPLE = 500
+_NO_MAPS = (
+    "This model measures whole volumes, so there are no heat maps. `slicewise predict --report` "
+    "shows the measurements that mattered to each patient."
+)
 _COLUMNS = [
     *("path", "slice", "prediction", "probability", "unfamiliar", "heatmap", "peak", "explained"),
     *("subject", "verdict", "verdict_probability", "deciding", "weight"),
@@ -76,13 +81,9 @@ def explain(
     if max_slices < 0:
         raise SlicewiseError(f"--max_slices cannot be negative, but is {max_slices}.")
     model, job = open_checkpoint(checkpoint, load_config(config, source, settings), trust)
-    if model.read.volumes:
-        raise SlicewiseError(
-            "This model measures whole volumes, and `explain` works on slices. "
-            "`slicewise predict --report` shows the measurements that mattered to each patient."
-        )
+    max_slices = 0 if model.read.volumes else max_slices
     folder = Path(out).expanduser()
-    everything = job.data.source_options.open(labelled=False)
+    everything = open_for(model.recipe.extractors, job.data.source_options, labelled=False)
     check_targets(folder, [INDEX, RANKING, REPORT], everything.files_read(), overwrite)
     announce(everything, job.device)
 
@@ -102,7 +103,8 @@ def explain(
         decided: Explainer(model, of_verdicts=decided) for decided in {*(maps["deciding"] > 0)}
     } or {False: Explainer(model)}
     method = " and ".join(sorted({each.method for each in explainers.values()}))
-    logger.info("Drawing %d of %d slices, by %s.", len(rows), len(everything), method)
+    if not model.read.volumes:
+        logger.info("Drawing %d of %d slices, by %s.", len(rows), len(everything), method)
     ranking = explainers[max(explainers)].ranking(features[order[:_SAMPLE]])
     pictures = {}
     with progress_bar("Drawing heat maps", len(rows)) as advance:
@@ -118,7 +120,7 @@ def explain(
                 advance(1)
 
     maps = maps[_COLUMNS]
-    notes = [*_cap_notes(maps, len(everything)), *skipped_notes(everything)]
+    notes = [*_cap_notes(maps, len(everything), model.read.volumes), *skipped_notes(everything)]
     page = explanation_page(
         title=folder.absolute().name,
         method=method,
@@ -176,9 +178,11 @@ def _in_turns(predictions: pd.Series, blank: pd.Series) -> np.ndarray:
     return rows.sort_values(["blank", "turn", "name"]).index.to_numpy(copy=True)
 
 
-def _cap_notes(maps: pd.DataFrame, total: int) -> list[str]:
+def _cap_notes(maps: pd.DataFrame, total: int, of_volumes: bool) -> list[str]:
     notes = []
-    if len(maps) < total:
+    if of_volumes:
+        notes.append(_NO_MAPS)
+    elif len(maps) < total:
         how = "at random from each predicted class"
         if maps["deciding"].any():
             how = "first those that decided a patient's verdict"

@@ -13,6 +13,7 @@ from slicewise.workflows.predict.outputs import Outputs, Prediction, finish
 from slicewise_core import distributed
 from slicewise_core.data.slices import SliceSet
 from slicewise_core.features.prefetch import Prefetch
+from slicewise_core.features.screening import open_for
 
 
 def predict(
@@ -30,7 +31,8 @@ def predict(
         # With several processes, each extracts its own share afterwards.
         early = model.recipe.extractors if trainers.processes == 1 else ()
         with Prefetch(early, job.device) as listener:
-            slices = replace(job.data.source_options, skip_bad=True).open(False, listener)
+            options = replace(job.data.source_options, skip_bad=True)
+            slices = open_for(model.recipe.extractors, options, False, listener)
         if trainers.leads:
             outputs.check([], slices)
             announce(slices, job.device, trainers.processes)

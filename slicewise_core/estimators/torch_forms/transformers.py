@@ -56,6 +56,7 @@ def _projection(projection: Any) -> Form:
 @form_of(
     selection.CorrelationSelector,
     selection.FilterSelector,
+    selection.FixedSelector,
     selection.ValidatedSelector,
     SequentialSelector,
     feature_selection.SelectFromModel,

@@ -17,6 +17,7 @@ from slicewise_core.estimators.resampling import Resampled
 from slicewise_core.estimators.selection import (
     CorrelationSelector,
     FilterSelector,
+    FixedSelector,
     ValidatedSelector,
 )
 from slicewise_core.estimators.sequential import SequentialSelector
@@ -33,6 +34,7 @@ ESTIMATORS = [
     CappedPCA(),
     CorrelationSelector(),
     FilterSelector(2, "mutual_information"),
+    FixedSelector([1]),
     FuzzyKNN(),
     GroupedStack({"tree": TREE}, TREE, n_folds=2),
     InverseMultiquadricSVC(),
