@@ -4,19 +4,21 @@ A pose is three shifts in millimetres, a rotation vector and three log scales. I
 millimetres about the brain's centre to millimetres about the middle of the template's array.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
-from scipy.optimize import approx_fprime, least_squares
+from scipy.optimize import least_squares
 from scipy.spatial.transform import Rotation
 
 from slicewise_core.features.morphometry.tissues import WHITE, Brain
-from slicewise_core.features.morphometry.voxels import VOXEL_MM, blur, nearest_in
+from slicewise_core.features.morphometry.voxels import VOXEL_MM, blur, nearest_in, sample
 
 # Each pass's blur in millimetres, and how many points it compares.
 _PASSES = ((6.0, 1500), (3.0, 5000))
 _FEWEST_POINTS = 100
+_NUDGE = 1e-6  # For a pose's finite differences.
 _GOOD_FIT, _CLEAR_GAIN = 0.91, 0.03  # In `Fit.score`.
 
 # Penalties on a pose. A slab says little of its height, so that scale follows the other two:
@@ -44,16 +46,20 @@ class Target:
         self.covered, self.middle = covered, (np.array(image.shape) - 1) / 2
         nearest = nearest_in(covered)
         blurred = [_blur_known(image, covered, mm)[nearest] for mm, _ in _PASSES]
-        self.layers = [[each, *np.gradient(each, VOXEL_MM)] for each in blurred]
+        self.layers = [np.stack([each, *np.gradient(each, VOXEL_MM)]) for each in blurred]
 
-    def at(self, layer: np.ndarray, places: np.ndarray, order: int = 1) -> np.ndarray:
-        """Interpolate an array on the template's grid at (N, 3) millimetres."""
-        indices = (places / VOXEL_MM + self.middle).T
-        return ndimage.map_coordinates(layer, indices, order=order, mode="nearest")
+    def indices(self, places: np.ndarray) -> np.ndarray:
+        """Where (N, 3) millimetres lie in the template's array."""
+        return places / VOXEL_MM + self.middle
+
+    def at(self, layer: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """The nearest values of an array on the template's grid, at (N, 3) millimetres."""
+        nearest = self.indices(places).round().astype(int)
+        return layer.take(np.ravel_multi_index(nearest.T, layer.shape, "clip"))
 
     def covers(self, points: np.ndarray, pose: np.ndarray) -> np.ndarray:
         """Which of a brain's (N, 4) points a pose puts where the template is known."""
-        return self.at(self.covered, points @ _matrix(pose).T, order=0)
+        return self.at(self.covered, points @ _matrix(pose).T)
 
 
 class Fit(NamedTuple):
@@ -88,13 +94,15 @@ class Moving:
         """Where (N, 3) of the brain's voxels lie in the template, in millimetres."""
         return self._points(indices) @ _matrix(pose).T
 
-    def resample(self, values: np.ndarray, pose: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """Bring values on the brain's grid onto that of a template with this shape."""
-        back = np.linalg.inv(_matrix(pose)[:, :3])
-        offset = self.centre - back @ ((np.array(shape) - 1) / 2 + pose[:3] / VOXEL_MM)
-        return ndimage.affine_transform(
-            values, back, offset, shape, np.float32, order=1, mode="grid-constant"
-        )
+    def resample(
+        self, maps: Sequence[np.ndarray], pose: np.ndarray, where: np.ndarray
+    ) -> np.ndarray:
+        """Bring maps on the brain's grid onto a template's, inside its mask `where`."""
+        places = np.argwhere(where) - (np.array(where.shape) - 1) / 2 - pose[:3] / VOXEL_MM
+        indices = places @ np.linalg.inv(_matrix(pose)[:, :3]).T + self.centre
+        moved = np.zeros((len(maps), *where.shape), np.float32)
+        moved[:, where] = sample(np.array(maps, np.float32), indices, "zeros")
+        return moved
 
     def align(self, target: Target) -> Fit:
         """Find the pose, starting from how the brain lies, and from elsewhere if that fits ill."""
@@ -131,21 +139,23 @@ def _solve(
     points: np.ndarray,
     values: np.ndarray,
     target: Target,
-    layers: list[np.ndarray],
+    layers: np.ndarray,
     start: np.ndarray,
     steps: int,
 ) -> tuple[np.ndarray, float]:
-    image, *slopes = layers
     weight = len(points) ** -0.5
 
+    def under(some: np.ndarray, pose: np.ndarray) -> np.ndarray:
+        return sample(some, target.indices(points @ _matrix(pose).T), "border")
+
     def residuals(pose: np.ndarray) -> np.ndarray:
-        errors = target.at(image, points @ _matrix(pose).T) - values
+        errors = under(layers[:1], pose)[0] - values
         return np.r_[weight * (errors - errors.mean()), _PENALTIES @ pose]
 
     def jacobian(pose: np.ndarray) -> np.ndarray:
-        places = points @ _matrix(pose).T
-        by_entry = np.hstack([target.at(each, places)[:, None] * points for each in slopes])
-        errors = by_entry @ approx_fprime(pose, lambda each: _matrix(each).ravel())
+        by_entry = np.hstack([slope[:, None] * points for slope in under(layers[1:], pose)])
+        nudged = _matrix(pose + _NUDGE * np.eye(10, 9)).reshape(10, -1)
+        errors = by_entry @ (nudged[:9] - nudged[9]).T / _NUDGE
         return np.vstack([weight * (errors - errors.mean(0)), _PENALTIES])
 
     # Solved for the change, since the first step's size follows from where the search starts.
@@ -157,13 +167,15 @@ def _solve(
         ftol=1e-4,
         max_nfev=steps,
     ).x
-    found = target.at(image, points @ _matrix(start + change).T)
+    found = under(layers[:1], start + change)[0]
     return start + change, float(np.corrcoef(found, values)[0, 1]) if np.ptp(found) else 0
 
 
 def _matrix(pose: np.ndarray) -> np.ndarray:
-    shift, turn, scale = pose.reshape(3, 3)
-    return np.c_[np.exp(scale)[:, None] * Rotation.from_rotvec(turn).as_matrix(), shift]
+    """The (..., 3, 4) matrices of (..., 9) poses."""
+    shift, turn, scale = np.split(pose, 3, -1)
+    linear = np.exp(scale)[..., None] * Rotation.from_rotvec(turn).as_matrix()
+    return np.concatenate([linear, shift[..., None]], -1)
 
 
 def _blur_known(image: np.ndarray, known: np.ndarray, mm: float) -> np.ndarray:

@@ -9,7 +9,7 @@ from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.morphometry.alignment import Moving
 from slicewise_core.features.morphometry.template import Template
 from slicewise_core.features.morphometry.tissues import Brain
-from slicewise_core.features.morphometry.voxels import VOXEL_ML, VOXEL_MM, blur
+from slicewise_core.features.morphometry.voxels import VOXEL_ML, blur
 from slicewise_core.ops.tissue import TISSUES
 
 _PARTS = ("left", "right"), ("back", "middle", "front"), ("lower", "upper"), ("outer", "inner")
@@ -48,10 +48,7 @@ def measure_regions(brain: Brain, template: Template) -> np.ndarray:
     """Return the values that `NAMES` names, or say why the brain cannot be aligned."""
     moving, tissues = Moving(brain), brain.tissues()
     pose, _, correlation = moving.align(template.target)
-    seen, inside, csf = (
-        moving.resample(each, pose, template.sure.shape) * template.sure
-        for each in (brain.seen, brain.mask, tissues[0])
-    )
+    seen, inside, csf = moving.resample((brain.seen, brain.mask, tissues[0]), pose, template.sure)
     coverage = inside.sum() / max(template.sure.sum(), 1)
     missed = 1 - inside.sum() / max(seen.sum(), 1)
     if correlation < _LEAST_CORRELATION:
@@ -70,7 +67,7 @@ def measure_regions(brain: Brain, template: Template) -> np.ndarray:
 def _regions(places: np.ndarray, template: Template) -> np.ndarray:
     """The number among `REGIONS` of each place."""
     up, front, right = places.T
-    is_inner = template.target.at(template.depth, places, order=0) > _OUTER_MM
+    is_inner = template.target.at(template.depth, places) > _OUTER_MM
     parts = right > 0, np.digitize(front, [-_MIDDLE_MM, _MIDDLE_MM]), up > 0, is_inner
     return np.ravel_multi_index(parts, [len(words) for words in _PARTS])
 
@@ -83,7 +80,7 @@ def _csf_map(inside: np.ndarray, csf: np.ndarray, template: Template) -> np.ndar
     """
 
     def around(values: np.ndarray) -> np.ndarray:
-        indices = (_PLACES / VOXEL_MM + template.target.middle).T
+        indices = template.target.indices(_PLACES).T
         both = blur(values + values[..., ::-1], _BLUR_MM) / 2
         return ndimage.map_coordinates(both, indices, order=1)
 

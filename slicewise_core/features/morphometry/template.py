@@ -73,7 +73,7 @@ def _mean(moving: Sequence[Moving], poses: np.ndarray, shape: tuple[int, ...]) -
     def resample(number: int) -> np.ndarray:
         brain = moving[number].brain
         maps = brain.seen, brain.mask, brain.tissues()[0], brain.image
-        return np.stack([moving[number].resample(each, poses[number], shape) for each in maps])
+        return moving[number].resample(maps, poses[number], np.ones(shape, bool))
 
     sums = sum(map_ahead(resample, range(len(moving))), np.float32(0))
     seen, brain, csf, image = sums + np.flip(sums, -1)

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from scipy import ndimage
+from torch.nn.functional import grid_sample
 
 VOXEL_MM = 2.0
 VOXEL_ML = VOXEL_MM**3 / 1000
@@ -31,6 +33,20 @@ def _resample(values: np.ndarray, steps: np.ndarray, shape: Sequence[int]) -> np
         weights /= weights.sum(1, keepdims=True)
         values = np.moveaxis(np.tensordot(weights, values, (1, axis)), 0, axis)
     return np.ascontiguousarray(values, np.float32)
+
+
+def sample(layers: np.ndarray, indices: np.ndarray, beyond: str) -> np.ndarray:
+    """Interpolate (C, D, H, W) layers linearly at (N, 3) indices, to (C, N).
+
+    Args:
+        layers: float32.
+        indices: They may be fractions.
+        beyond: What lies outside the array: `zeros`, or its `border`.
+    """
+    grid = torch.from_numpy(((2 * indices + 1) / layers.shape[1:] - 1).astype(np.float32))
+    grid = grid.flip(-1).view(1, 1, 1, -1, 3)
+    found = grid_sample(torch.from_numpy(layers)[None], grid, "bilinear", beyond, False)
+    return found.view(len(layers), -1).numpy()
 
 
 def depth(mask: np.ndarray) -> np.ndarray:
