@@ -16,7 +16,7 @@ _CARRIED = ("group", "block", "leak_free", "fold")
 
 def verdict_columns(classes: Sequence[str]) -> list[str]:
     """The columns in which each slice carries its subject's probabilities."""
-    return [f"subject_{name}" for name in probability_columns(classes)]
+    return [f"verdict_{name}" for name in classes]
 
 
 def _text(predictions: pd.DataFrame, column: str) -> np.ndarray:
@@ -54,7 +54,7 @@ def with_verdicts(
     verdicts: np.ndarray,
     weights: np.ndarray,
 ) -> pd.DataFrame:
-    """Add the columns `weight`, `deciding` and `subject_p_<class>` to a table of slices.
+    """Add the columns `weight`, `deciding` and `verdict_<class>` to a table of slices.
 
     Args:
         predictions: It has the columns p_<class>.

@@ -55,6 +55,7 @@ def test_an_unused_gpu_is_explained(build, visible, cause, run, monkeypatch):
 def test_doctor_runs_the_ops_and_recipes_and_reports_a_fault(run, device, monkeypatch):
     assert {each.name for each in pkgutil.iter_modules(ops_package.__path__)} - set(vars(ops)) == {
         "checks",
+        "per_device",
         "precision",
     }
     monkeypatch.setattr(checks, "shipped", lambda: ["fesae", "glcm-stacking", "wandb"])

@@ -98,7 +98,7 @@ def test_rejected_features_play_no_part(phantoms):
 
 @pytest.mark.parametrize(
     ("recipe", "settings"),
-    [("fesae", SMALL), ("glcm-stacking", {}), ("xg-ada-rf", SMALL_CNN | {"trainer.max_epochs": 1})],
+    [("fesae", SMALL), ("glcm-stacking", {}), ("xg-ada-rf", SMALL_CNN | {"trainer.max_epochs": 5})],
 )
 def test_the_test_part_cannot_change_the_model(recipe, settings, phantoms):
     def spoil_test_part(data, model):

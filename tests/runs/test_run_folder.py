@@ -69,7 +69,8 @@ def test_a_run_replaces_neither_its_config_nor_leaves_another_runs_model(
     folder = shutil.copytree(fesae_run, tmp_path / "run")
     before, out = contents(folder), ("--out", folder, "--overwrite")
     assert "replace its input" in run("fit", "--config", folder / "config.yaml", *out)[1]
-    assert "model.ckpt belongs" in run("crossval", *QUICK, "--data.source", phantoms, *out)[1]
+    other = shutil.copy(folder / "model.ckpt", tmp_path / "other.ckpt")
+    assert "belongs to" in run("test", "--ckpt_path", other, "--data.source", phantoms, *out)[1]
     assert run("fit", "--config", folder / "config.yaml", "--out", folder, "--resume")[0] == 0
     assert contents(folder) == before
 

@@ -173,8 +173,8 @@ def with_neighbours():
     ],
 )
 def test_a_refusal_names_its_cause(recipe, cause, tmp_path, monkeypatch):
-    model = slicewise.Model(as_if_fitted(recipe()), torch.device("cpu"))
-    monkeypatch.setattr(workflow, "load", lambda *args, **kwargs: model)
+    saved = workflow.Saved(as_if_fitted(recipe()), None)
+    monkeypatch.setattr(workflow.Saved, "open", lambda *_: saved)
     with pytest.raises(slicewise.SlicewiseError, match=cause):
         slicewise.export("model.ckpt", out=tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())

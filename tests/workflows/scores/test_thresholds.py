@@ -35,7 +35,8 @@ def test_the_threshold_comes_from_validation_and_travels_with_the_model(
     assert tested["operating_point"] == point
     again = "test", *model, "--out", tmp_path / "again"
     assert run(*again, "--config", folder / "config.yaml")[0] == 0
-    assert "chosen in training" in run(*again, "--overwrite", "--operating_point.level", 0.9)[1]
+    changed = "--data.source", phantoms, "--operating_point.level", 0.9
+    assert "chosen in training" in run(*again, "--overwrite", *changed)[1]
 
 
 def test_each_fold_has_its_own_threshold(scored, phantoms):
