@@ -13,7 +13,7 @@ from slicewise_core.errors import SlicewiseError
 
 # On a CPU, batches whose intermediates stay in the processor's cache are the fastest.
 _CPU_BATCH_BYTES = 48 * 2**20
-_GPU_BATCH_BYTES = 2 * 2**30
+GPU_BATCH_BYTES = 2 * 2**30
 
 _run_device: ContextVar[torch.device | None] = ContextVar("run_device", default=None)
 
@@ -113,7 +113,7 @@ def pixels_per_batch(device: torch.device, bytes_per_pixel: int) -> int:
         bytes_per_pixel: The working memory that each pixel needs.
     """
     on_gpu = device.type == "cuda"
-    budget = min(free_memory(device) // 2, _GPU_BATCH_BYTES) if on_gpu else _CPU_BATCH_BYTES
+    budget = min(free_memory(device) // 2, GPU_BATCH_BYTES) if on_gpu else _CPU_BATCH_BYTES
     return max(budget // bytes_per_pixel, 1)
 
 

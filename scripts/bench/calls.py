@@ -1,8 +1,7 @@
 """Python calls, from uint8 slices on the host to features on the host."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bench import peers
-from bench.timing import CORES, Contest, Entrant, devices
+from bench.timing import CORES, Contest, Entrant
 from slicewise_core.devices import pixels_per_batch
 from slicewise_core.features.fesae import FESAEFeatures
 from slicewise_core.features.glcm_statistics import GlcmStatistics
@@ -92,23 +91,19 @@ def plain_ops(slices: Tensor) -> Tensor:
     )
 
 
-def contests(work: str, store: Path, counts: list[int], pool: Executor) -> Iterator[Contest]:
-    on_host = torch.from_numpy(np.load(store))
-    for device in devices():
-        slices = on_host.pin_memory() if device.type == "cuda" else on_host
-        if work == "ops":
-            title = "Median, DWT and GLCM"
-            ours = partial(in_batches, our_ops, 24, slices, device)
-            peer = Entrant(
-                "kornia + ptwt + bincount", partial(in_batches, plain_ops, 64, slices, device)
-            )
-        else:
-            title, make, features, name = EXTRACTORS[work]
-            extractor = make().to(device)
-            ours = partial(in_batches, extractor, extractor.bytes_per_pixel, slices, device)
-            peer = Entrant(name, partial(in_pool, pool, features, store))
-        for count in counts:
-            peer = replace(peer, in_workers=work != "ops" and count > 1)
-            yield Contest(
-                title, slices.shape[-1], range(count), device, Entrant("Slicewise", ours), [peer]
-            )
+def contest(work: str, store: Path, count: int, device: torch.device, pool: Executor) -> Contest:
+    slices = torch.from_numpy(np.load(store))
+    slices = slices.pin_memory() if device.type == "cuda" else slices
+    if work == "ops":
+        title = "Median, DWT and GLCM"
+        ours = partial(in_batches, our_ops, 24, slices, device)
+        plain = partial(in_batches, plain_ops, 64, slices, device)
+        peer = Entrant("kornia + ptwt + bincount", plain)
+    else:
+        title, make, features, name = EXTRACTORS[work]
+        extractor = make(size=slices.shape[-1]).to(device)
+        ours = partial(in_batches, extractor, extractor.bytes_per_pixel, slices, device)
+        peer = Entrant(name, partial(in_pool, pool, features, store), in_workers=count > 1)
+    return Contest(
+        title, slices.shape[-1], range(count), device, Entrant("Slicewise", ours), [peer]
+    )

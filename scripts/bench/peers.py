@@ -1,13 +1,13 @@
 """Slicewise's features, written with OpenCV, PyWavelets, scikit-image and SciPy, without torch.
 
-As a script it is the peer of `slicewise features`: peers.py LIST_OF_FILES OUT.parquet
+As a script it is the peer of `slicewise features`: peers.py WORK LIST_OF_FILES OUT.parquet
 """
 
 import os
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import cv2
@@ -156,15 +156,18 @@ def read(path: str) -> np.ndarray:
     return np.array(stretched.resize((224, 224), Image.Resampling.BILINEAR))
 
 
-def file_features(path: str) -> np.ndarray:
-    return fesae_features(read(path))
+def file_features(work: str, path: str) -> np.ndarray:
+    return {"fesae": fesae_features, "stacking": stacking_features}[work](read(path))
 
 
 if __name__ == "__main__":
     import pandas as pd
 
-    paths = pd.read_csv(sys.argv[1])["path"]
-    jet()
+    work, manifest, out = sys.argv[1:]
+    paths = pd.read_csv(manifest)["path"]
+    if work == "fesae":
+        jet()
     with ProcessPoolExecutor(int(os.environ["PEER_CORES"])) as pool:
-        table = pd.DataFrame(np.array(list(pool.map(file_features, paths, chunksize=32))))
-    table.rename(columns=str).assign(path=paths).to_parquet(sys.argv[2])
+        rows = pool.map(partial(file_features, work), paths, chunksize=32)
+        table = pd.DataFrame(np.array(list(rows)))
+    table.rename(columns=str).assign(path=paths).to_parquet(out)

@@ -1,5 +1,6 @@
 """Checking that entrants agree, then timing them in turns."""
 
+import os
 import statistics
 import threading
 import time
@@ -29,12 +30,16 @@ def devices() -> list[torch.device]:
 
 @dataclass
 class Entrant:
-    """`run` maps cases to values on the host, so it has waited for its device when it returns."""
+    """`run` maps cases to values on the host, so it has waited for its device when it returns.
+
+    With `in_workers`, the memory that counts is that of the children of the process `pid`.
+    """
 
     name: str
     run: Callable[[Any], Any]
     in_workers: bool = False
     checked: bool = True
+    pid: int | None = None
 
 
 @dataclass
@@ -61,14 +66,15 @@ class Contest:
             if agreement < self.least_agreement:
                 raise SystemExit(f"{self.work}: {agreement:.2%} of values agree with {peer.name}.")
 
-    def rows(self, seconds: float) -> Iterator[str]:
+    def rows(self, seconds: float, cpu_time: bool = False) -> Iterator[str]:
         """A table row per peer. Turns go on until `seconds` are spent, and medians are taken."""
         self.check()
         entrants = [self.ours, *self.peers]
+        measure = self._cpu_time if cpu_time else self._measure
         turns: list[list[tuple[float, float]]] = []
         deadline = time.perf_counter() + seconds
         while not turns or (time.perf_counter() < deadline and len(turns) < _MOST_REPEATS):
-            turns.append([self._measure(entrant) for entrant in entrants])
+            turns.append([measure(entrant) for entrant in entrants])
         (ours, our_peak), *others = (
             (statistics.median(took for took, _ in each), max(peak for _, peak in each))
             for each in zip(*turns, strict=True)
@@ -77,12 +83,23 @@ class Contest:
             yield (
                 f"| {self.work} | {self.device.type} | {len(self.cases):,} | {self.size} "
                 f"| {ours * 1e3:,.1f} | {peer.name} | {theirs * 1e3:,.1f} | {theirs / ours:.1f}× "
-                f"| {our_peak / 1e6:,.0f} / {peak / 1e6:,.0f} |"
+                f"| {'' if cpu_time else f'{our_peak / 1e6:,.0f} / {peak / 1e6:,.0f}'} |"
             )
+
+    def _cpu_time(self, entrant: Entrant) -> tuple[float, float]:
+        """The CPU seconds of all our processes, which others' work disturbs far less."""
+
+        def used() -> float:
+            living = sum(sum(each.cpu_times()[:4]) for each in psutil.Process().children(True))
+            return living + sum(os.times()[2:4])
+
+        others, own = used(), time.process_time()
+        entrant.run(self.cases)
+        return time.process_time() - own + used() - others, 0
 
     def _measure(self, entrant: Entrant) -> tuple[float, float]:
         """Seconds, and the peak bytes of the processes that work, or on CUDA of the card."""
-        me, done, peaks = psutil.Process(), threading.Event(), [0]
+        me, done, peaks = psutil.Process(entrant.pid), threading.Event(), [0]
         on_card = self.device.type == "cuda" and not entrant.in_workers
 
         def watch() -> None:

@@ -96,7 +96,7 @@ def _recipe_outputs(
 ) -> list[Tensor]:
     trainer = {"accelerator": device.type, "max_epochs": 1, "enable_progress_bar": False}
     trainer["devices"] = 1 if device.index is None else [device.index]
-    job = Job(load_config([_with_random_weights(load_config(name)), {"trainer": trainer}], source))
+    job = Job(load_config([with_random_weights(load_config(name)), {"trainer": trainer}], source))
     recipe: Any = job.new_model()
     places = device, torch.device("cpu")
     if isinstance(recipe, UNet):
@@ -121,12 +121,12 @@ def _add_masks(manifest: Path) -> None:
     table.to_csv(manifest, index=False)
 
 
-def _with_random_weights(spec: Any) -> Any:
+def with_random_weights(spec: Any) -> Any:
     if isinstance(spec, dict):
         if spec.get("class_path", "").endswith(".Backbone"):
             spec["init_args"]["weights"] = "random"
         if spec.get("class_path", "").endswith(".UNet"):
             spec["init_args"]["network"]["weights"] = "random"
         for item in spec.values():
-            _with_random_weights(item)
+            with_random_weights(item)
     return spec
