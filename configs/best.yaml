@@ -1,4 +1,4 @@
-# The strongest: a fine-tuned ConvNeXt, stacked with FESAE and an SVM on hand-made features.
+# The strongest for a CPU: a ConvNeXt that learns from any masks, stacked with FESAE and an SVM.
 model:
   class_path: lightning_modules.Stack
   init_args:
@@ -9,8 +9,20 @@ model:
           extractor:
             class_path: slicewise_core.features.backbone.Backbone
             init_args:
-              {name: convnext_atto.d2_in1k, size: 128, trainable: true, crop: true, mirror: true}
-          tuning: {epochs: 6, learning_rate: 5.0e-4}
+              name: convnext_atto.d2_in1k
+              size: 128
+              trainable: true
+              crop: true
+              mirror: true
+              lesion_map: true
+              close_up: 96
+          tuning:
+            epochs: 14
+            augmentation: 2
+            scanner: 0.5
+            freeze: 0.3
+            freeze_depthwise: true
+            averaged_epochs: 3
       fesae:
         class_path: lightning_modules.FESAE
         init_args:

@@ -95,6 +95,8 @@ class NetworkStage(Stage):
         self.batch_size, self.patience = tuning.batch_size, tuning.patience
         self.averaged_epochs = tuning.averaged_epochs
         freeze(self.network.pretrained_layers(), tuning.freeze, tuning.freeze_depthwise)
+        for weights in self.network.must_learn:
+            weights.requires_grad_()
         dropout = _SEQUENCE_DROPOUT if tuning.augmentation else 0
         self.augment = Augmentation(tuning.flip, tuning.augmentation, tuning.scanner, dropout)
         self.chunks = 0  # How many pieces a batch is cut into, to fit the device's memory.

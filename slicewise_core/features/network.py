@@ -30,6 +30,7 @@ class Network(Extractor):
         channels_in: How many sequences it takes.
         training_bytes: About the memory that training takes for each slice of a batch.
         learns_masks: Whether `embed_in_training` has a use for masks.
+        must_learn: The weights that are never frozen.
         looks_twice: Whether a slice passes through its layers more than once.
     """
 
@@ -47,6 +48,7 @@ class Network(Extractor):
         self.size, self.crop, self.mirror, self.precision = size, crop, mirror, precision
         self.rotations = [math.radians(each) for each in rotations]
         self.view, self.channels_in = View(max(size, STANDARD_SIZE)), 1
+        self.must_learn: list[Tensor] = []
 
     def embed(self, images: Tensor) -> Tensor:
         """Map (B, channels_in, size, size) floats between 0 and 1 to (B, F)."""
@@ -104,6 +106,8 @@ class Network(Extractor):
                 f"{type(self).__name__} has no first convolution to widen to {count} sequences. "
                 "Pick one with --data.sequences, or define set_channels."
             )
+        # Sequences that start with the same kernels differ only by what this layer learns.
+        self.must_learn = [first.weight] if count > first.in_channels else []
         kernels = first.weight.data[:, torch.arange(count) % first.in_channels]
         kernels = kernels * first.in_channels / count
         first.weight.data = kernels.contiguous(memory_format=torch.channels_last)

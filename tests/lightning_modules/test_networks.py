@@ -108,6 +108,14 @@ def test_frozen_layers_stay_and_early_ones_learn_slower(data, trainer):
     assert 0 < early < late / 8
 
 
+@pytest.mark.parametrize(("count", "learns"), [(3, False), (4, True)])
+def test_a_first_layer_that_repeats_its_kernels_is_never_frozen(count, learns):
+    model = FineTune(Backbone("test_convnext", "random", 32, trainable=True), Tuning(freeze=0.5))
+    model.set_sequences(["t1", "t2", "flair", "dwi"][:count])
+    model.make_plan()
+    assert model.extractor.model.stem[0].weight.requires_grad == learns
+
+
 def test_the_last_epochs_are_averaged_and_a_resumed_fit_gets_the_same_mean(data, trainer, tmp_path):
     def fit(*callbacks, **options):
         torch.manual_seed(0)
