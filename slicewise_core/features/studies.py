@@ -9,7 +9,7 @@ from torch import Tensor
 
 from slicewise_core.data.options import View
 from slicewise_core.data.slices import SliceSet
-from slicewise_core.data.threads import map_ahead
+from slicewise_core.data.threads import map_ahead, one_blas_thread
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
 from slicewise_core.progress import progress_bar
@@ -51,7 +51,7 @@ class StudyExtractor(Extractor):
             except SlicewiseError as error:
                 return str(error)
 
-        with progress_bar("Measuring volumes", len(slices)) as advance:
+        with progress_bar("Measuring volumes", len(slices)) as advance, one_blas_thread():
             for outcome in map_ahead(attempt, range(len(slices))):
                 advance(1)
                 yield outcome

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from slicewise_core.data.cache import digest
 from slicewise_core.data.slices import SliceSet
-from slicewise_core.data.threads import map_ahead
+from slicewise_core.data.threads import map_ahead, one_blas_thread
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.morphometry import regions
 from slicewise_core.features.morphometry.template import Template
@@ -87,7 +88,8 @@ class RegionalTissue(TissueVolumes):
         # By content, so that neither the files' order nor their classes decide which are taken.
         rows = np.argsort(slices.table["pixel_hash"].to_numpy(), kind="stable")
         chosen = rows[: self.template_scans].tolist()
-        self.template = Template.of(list(map_ahead(lambda row: self._brain(slices, row), chosen)))
+        with one_blas_thread():
+            self.template = Template.of(list(map_ahead(partial(self._brain, slices), chosen)))
 
     def as_it_stands(self) -> StudyExtractor:
         return self if self.template else TissueVolumes()
