@@ -7,14 +7,17 @@ from operator import add
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from datamodules.parts import SlicePart, TrainingData
 from lightning_modules import patients
 from lightning_modules.recipe import Recipe
 from lightning_modules.stack import Stack
 from slicewise_core.evaluation.blending import fit_blend
+from slicewise_core.nn.novelty import Novelty
 from slicewise_core.nn.temperature import fit_temperature
+
+_TYPICAL_ROWS = 256
 
 
 class FoldEnsemble(Stack):
@@ -25,7 +28,7 @@ class FoldEnsemble(Stack):
         pooling: How a subject's slices become a verdict.
     """
 
-    def make_novelty(self) -> Any:
+    def make_novelty(self) -> Novelty:
         return _MeanNovelty(self.listed)
 
     def member_probabilities(self, features: Tensor) -> dict[str, Tensor]:
@@ -48,6 +51,9 @@ class FoldEnsemble(Stack):
         whole.set_classes(first.classes)
         whole.read, whole.focal = first.read, sorted({name for m in models for name in m.focal})
         whole.fitted = whole.has_weights = whole.refitted = True
+        torch.manual_seed(data.seed)
+        features, _, groups = part.examples(whole.extractors, _TYPICAL_ROWS)
+        whole.novelty.fit(features, groups)
 
         # The slices of a study with a focal lesion have no labels of their own to calibrate on.
         if isinstance(first, Stack) and not whole.focal:
@@ -99,15 +105,12 @@ def _mean_projection(models: Sequence[Any]) -> Tensor:
     return torch.cat([*(layer[:-1] for layer in layers), sum(layer[-1:] for layer in layers)])  # type: ignore[list-item]
 
 
-class _MeanNovelty(nn.Module):
-    """Each model knows its own features, and has a detector for them already."""
+class _MeanNovelty(Novelty):
+    """Each model's own detector judges its features. What this one learns serves explanations."""
 
     def __init__(self, models: Sequence[Recipe]) -> None:
-        super().__init__()
+        super().__init__(sum(len(model.feature_names) for model in models))
         self.models = list(models)  # A plain list, so that their weights are not saved twice.
-
-    def fit(self, features: Tensor, groups: Tensor) -> None:
-        """Nothing is left to learn."""
 
     def forward(self, features: Tensor) -> Tensor:
         shares = zip(self.models, features.chunk(len(self.models), 1), strict=True)

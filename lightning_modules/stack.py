@@ -39,7 +39,7 @@ class Stack(Recipe):
         self.register_buffer("weights", torch.full((len(members),), 1 / len(members)))
         self.anchor = nn.Parameter(torch.zeros(()))  # What the idle step of `FitStage` trains.
 
-    def make_novelty(self) -> Any:
+    def make_novelty(self) -> Novelty:
         return Novelty(len(self.feature_names))
 
     def _name_features(self) -> None:

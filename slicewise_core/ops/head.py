@@ -42,8 +42,9 @@ def head_box(images: Tensor, threshold: int = BACKGROUND_LEVEL) -> Tensor:
     the box is the image.
     """
     check_batch(images)
-    # On a CPU, clamping bytes is several times faster than comparing them.
-    tissue = images.to(torch.uint8).clamp(threshold, threshold + 1).sub_(threshold).short()
+    # On a CPU, clamping bytes is several times faster than comparing them. One clamp of both
+    # ends would not do: onnxscript breaks a graph in which two of those read the same input.
+    tissue = images.to(torch.uint8).clamp(min=threshold).sub_(threshold).clamp_(max=1).short()
     edges = []
     for across in (-1, -2):
         occupied = tissue.sum(across, dtype=torch.int16) > 0.02 * images.shape[across]

@@ -67,3 +67,18 @@ def test_crossval_keeps_its_models_with_weights_from_out_of_fold(make, phantoms,
 
     scored = slicewise.evaluate(tmp_path / "model.ckpt", phantoms, out=tmp_path / "test")
     assert scored["accuracy"] is None and scored["n_seen_in_training"] == 120
+
+
+def test_an_ensemble_is_explained_and_exported(make, phantoms, tmp_path):
+    settings = {"data.folds": 2, "trainer.max_epochs": 1}
+    config, checkpoint = {"model": describe(make("network"))}, tmp_path / "run/model.ckpt"
+    slicewise.crossval(config, phantoms, out=checkpoint.parent, settings=settings)
+    one = phantoms.parent / "tumour/tumour-000_0.png"
+    expected = slicewise.predict(checkpoint, one, report=tmp_path / "pages")
+    pages = "".join(each.read_text("utf-8") for each in (tmp_path / "pages").glob("*.html"))
+    assert 'alt="heat map"' in pages
+    slicewise.explain(checkpoint, one, out=tmp_path / "explained")
+    assert (tmp_path / "explained/report.html").exists()
+    slicewise.export(checkpoint, out=tmp_path / "model.onnx")
+    found = slicewise.predict(tmp_path / "model.onnx", one, out=tmp_path / "onnx.csv")
+    np.testing.assert_allclose(found.filter(like="p_"), expected.filter(like="p_"), atol=0.01)
