@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_modules import FoldEnsemble
 from lightning_modules.callbacks.feeding import serve
 from lightning_modules.staged import Staged
 from slicewise.runs.config import ConfigSource, load_config
@@ -118,6 +119,11 @@ def fit(
 
 def _recipe(job: Job, earlier: Saved | None, goes_on: bool) -> Staged:
     """The config's recipe, with an earlier one's weights; or, if it names none, that one."""
+    if earlier and isinstance(earlier.recipe, FoldEnsemble):
+        raise SlicewiseError(
+            "The checkpoint holds the models of several folds, and cannot be trained further. "
+            "Start from the checkpoint of a `fit`."
+        )
     if earlier and goes_on and not job.given.get("model"):
         serve(job.data, earlier.recipe)
         return job.with_optimizer(copy.deepcopy(earlier.recipe))

@@ -67,6 +67,8 @@ def test_crossval_keeps_its_models_with_weights_from_out_of_fold(make, phantoms,
 
     scored = slicewise.evaluate(tmp_path / "model.ckpt", phantoms, out=tmp_path / "test")
     assert scored["accuracy"] is None and scored["n_seen_in_training"] == 120
+    with pytest.raises(slicewise.SlicewiseError, match="several folds"):
+        slicewise.fit("fesae", phantoms, out=tmp_path / "on", init_from=tmp_path / "model.ckpt")
 
 
 def test_an_ensemble_is_explained_and_exported(make, phantoms, tmp_path):
