@@ -20,6 +20,7 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 import slicewise
+from slicewise_core.memory import reuse_freed_memory
 
 LESION_SHARE = 0.2
 
@@ -80,6 +81,7 @@ def main() -> None:
     parser.add_argument("--config", default="best")
     parser.add_argument("--out", type=Path, help="A CSV file for the verdicts.")
     given = parser.parse_args()
+    reuse_freed_memory()
 
     with tempfile.TemporaryDirectory() as name:
         made, labelled = write_studies(given.manifest, given.task, Path(name))

@@ -1,6 +1,7 @@
 """Random changes to a batch of slices and their masks, drawn and made on the batch's device."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -49,11 +50,15 @@ class Augmentation:
         check_batch(images)
         with torch.autocast(images.device.type, enabled=False):
             images, masks = self._move(images.float(), masks, size)
-            stacks = images.unflatten(1, (-1, self.depth))
+            runs = images.reshape(-1, self.depth, *images.shape[2:]).clone()
             if self.strength:
-                stacks = stacks ** (1.15 ** _sometimes(stacks, self.strength, 0.5))
+                _change_some(runs, 0.5, _with_gamma, self.strength)
             if self.scanner:
-                stacks = _as_another_scanner(stacks, self.scanner)
+                _change_some(runs, 0.3, _with_contrast, self.scanner)
+                _change_some(runs, 0.5, _with_bias_field, self.scanner)
+                _change_some(runs, 0.25, _blurred, self.scanner)
+                _change_some(runs, 0.3, _with_noise, self.scanner)
+            stacks = runs.unflatten(0, (len(images), -1))
             if self.sequence_dropout and stacks.shape[1] > 1:
                 stacks = _without_some_sequences(stacks, self.sequence_dropout)
         return stacks.flatten(1, 2), masks
@@ -65,10 +70,13 @@ class Augmentation:
         if not (self.flip or self.strength) and shape == images.shape[2:]:
             return images, masks
         moves = self._draw_moves(images)
-        if masks is not None:
-            mode = "bilinear" if masks.is_floating_point() else "nearest"
-            masks = warp(masks.float(), moves, shape, mode).to(masks.dtype)
-        return warp(images, moves, shape), masks
+        if masks is None:
+            return warp(images, moves, shape), None
+        if masks.is_floating_point():  # One call finds each pixel's place for both.
+            both = warp(torch.cat([images, masks.float()], 1), moves, shape)
+            return both[:, : images.shape[1]], both[:, images.shape[1] :].to(masks.dtype)
+        moved = warp(masks.float(), moves, shape, "nearest")
+        return warp(images, moves, shape), moved.to(masks.dtype)
 
     def _draw_moves(self, images: Tensor) -> Tensor:
         # kornia's augmentations draw on the host, and choose the slices to change by a sync.
@@ -79,40 +87,50 @@ class Augmentation:
         return torch.stack([angle, width, height, 0.08 * amount * right, 0.08 * amount * down], 1)
 
 
-def _sometimes(stacks: Tensor, most: float, chance: float) -> Tensor:
-    """One number for each sequence of (B, S, D, H, W) stacks: within ±`most`, or else 0."""
-    value, coin = stacks.new_empty(2, *stacks.shape[:2], 1, 1, 1).uniform_()
-    return most * (2 * value - 1) * (coin < chance)
+def _change_some(
+    runs: Tensor, share: float, change: Callable[[Tensor, Tensor], Tensor], most: float
+) -> None:
+    """Change a random share of (N, D, H, W) runs of slices, each by an amount within ±`most`.
+
+    Their number is fixed, so that the rest cost nothing and the host need not ask which they are.
+    """
+    rows = runs.new_empty(len(runs)).uniform_().argsort()[: math.ceil(share * len(runs))]
+    amounts = runs.new_empty(len(rows), 1, 1, 1).uniform_(-most, most)
+    runs.index_copy_(0, rows, change(runs.index_select(0, rows), amounts).clamp_(0, 1))
 
 
-def _as_another_scanner(stacks: Tensor, strength: float) -> Tensor:
-    # An S-shaped curve or its opposite, which keeps 0, 1 and the order of the grey levels.
-    bend = _sometimes(stacks, min(0.5 * strength, 1) / math.tau, 0.3)
-    stacks = stacks.addcmul(bend, (math.tau * stacks).sin())
-    stacks = _blurred(stacks * _bias_field(stacks, 0.3 * strength), strength)
-    # The slices share one field of noise, since drawing it is most of the cost.
-    noise = torch.randn_like(stacks[:1]) * stacks.sign()
-    return stacks.addcmul(noise, _sometimes(stacks, 0.05 * strength, 0.3)).clamp_(0, 1)
+def _with_gamma(runs: Tensor, amounts: Tensor) -> Tensor:
+    return runs ** (1.15**amounts)
 
 
-def _bias_field(stacks: Tensor, most: float) -> Tensor:
+def _with_contrast(runs: Tensor, amounts: Tensor) -> Tensor:
+    """An S-shaped curve or its opposite, which keeps 0, 1 and the order of the grey levels."""
+    return runs.addcmul((amounts / 2).clamp(-1, 1) / math.tau, (math.tau * runs).sin())
+
+
+def _with_bias_field(runs: Tensor, amounts: Tensor) -> Tensor:
     """A smooth gain, as from an uneven coil."""
-    knots = stacks.new_empty(*stacks.shape[:2], _BIAS_KNOTS, _BIAS_KNOTS).uniform_(-1, 1)
-    knots = (knots * _sometimes(stacks, most, 0.5)[..., 0]).exp()
-    return interpolate(knots, stacks.shape[-2:], mode="bilinear", align_corners=True).unsqueeze(2)
+    knots = runs.new_empty(len(runs), 1, _BIAS_KNOTS, _BIAS_KNOTS).uniform_(-0.3, 0.3)
+    gains = (knots * amounts).exp()
+    return runs * interpolate(gains, runs.shape[-2:], mode="bilinear", align_corners=True)
 
 
-def _blurred(stacks: Tensor, strength: float) -> Tensor:
+def _blurred(runs: Tensor, amounts: Tensor) -> Tensor:
     """Lower the resolution, by a Gaussian whose width is drawn for each axis."""
     from kornia.filters import filter2d_separable
 
-    widths = _sometimes(stacks, 1.2 * strength, 0.25).abs().flatten()
-    widths = widths[:, None] * stacks.new_empty(2, len(widths), 1).uniform_(0.3, 1)
-    offsets = torch.arange(-_BLUR_RADIUS, _BLUR_RADIUS + 1, device=stacks.device)
+    widths = 1.2 * amounts.abs().view(-1, 1) * runs.new_empty(2, len(runs), 1).uniform_(0.3, 1)
+    offsets = torch.arange(-_BLUR_RADIUS, _BLUR_RADIUS + 1, device=runs.device)
     across, down = (-0.5 * (offsets / widths.clamp(min=0.01)) ** 2).softmax(-1)
-    return filter2d_separable(stacks.flatten(0, 1), across, down, "replicate").view_as(stacks)
+    return filter2d_separable(runs, across, down, "replicate")
+
+
+def _with_noise(runs: Tensor, amounts: Tensor) -> Tensor:
+    # The runs share one field of noise, since drawing it is most of the cost.
+    return runs.addcmul(torch.randn_like(runs[:1]) * runs.sign(), 0.05 * amounts)
 
 
 def _without_some_sequences(stacks: Tensor, chance: float) -> Tensor:
-    kept = stacks * (torch.rand_like(stacks[:, :, :1, :1, :1]) >= chance)
-    return kept.where(kept.amax((1, 2, 3, 4), keepdim=True) > 0, stacks)
+    peaks = stacks.amax((2, 3, 4), keepdim=True)
+    kept = torch.rand_like(peaks) >= chance
+    return stacks.mul_(kept | ((peaks * kept).amax(1, keepdim=True) == 0))

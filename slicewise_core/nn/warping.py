@@ -24,6 +24,8 @@ def warp(images: Tensor, moves: Tensor, shape: tuple[int, int], mode: str = "bil
     x = width * pixel_centres(shape[1], images.device)
     y = height * pixel_centres(shape[0], images.device)[:, None]
     cosine, sine, aspect = angle.cos(), angle.sin(), images.shape[2] / images.shape[3]
-    columns = (cosine * x + right) - sine * aspect * y
-    rows = (sine / aspect * x + down) + cosine * y
-    return grid_sample(images, torch.stack([columns, rows], -1), mode, align_corners=False)
+    by_column = torch.stack([cosine * x + right, sine / aspect * x + down], -1)
+    by_row = torch.stack([-sine * aspect * y, cosine * y], -1)
+    # Whole rows are added at once, since a CPU is slow over an innermost axis of two.
+    grid = by_column.flatten(2) + by_row.repeat(1, 1, shape[1], 1).flatten(2)
+    return grid_sample(images, grid.unflatten(2, (-1, 2)), mode, align_corners=False)
