@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint gpu
 
 setup: .venv/.installed
 
@@ -21,3 +21,9 @@ lint: setup
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# Without BENCHMARK, such as "DATA/matched.csv --masks DATA/masks.csv", it times phantoms.
+gpu: setup
+	$(BIN)/slicewise doctor --device cuda
+	$(BIN)/pytest -k cuda --numprocesses 4
+	$(BIN)/python scripts/benchmark.py $(BENCHMARK) --device cuda --quick --out gpu.md
