@@ -48,14 +48,15 @@ class PerSequence(Extractor):
 
     def forward(self, slices: Tensor, masks: Tensor | None = None, *spacing: Tensor) -> Tensor:
         """Map (B, C, H, W) slices to (B, C × F) features. A channel of zeros counts as missing."""
-        return self.of_present(slices, slices.float().abs().flatten(2).amax(2) > 0, masks, *spacing)
+        present = slices.float().abs().flatten(2).amax(2) > 0
+        return self.filled(self.of_each(slices, masks, *spacing), present)
 
-    def of_present(
-        self, slices: Tensor, present: Tensor, masks: Tensor | None = None, *spacing: Tensor
-    ) -> Tensor:
-        """Do as `forward`, given (B, C) booleans that tell a missing channel from a blank one."""
-        channels = slices.split(1, dim=1)
-        features = torch.stack([self.inner(each, masks, *spacing) for each in channels], 1)
+    def of_each(self, slices: Tensor, masks: Tensor | None = None, *spacing: Tensor) -> Tensor:
+        """Map (B, C, H, W) slices to (B, C, F) features, those of missing channels too."""
+        return torch.stack([self.inner(each, masks, *spacing) for each in slices.split(1, 1)], 1)
+
+    def filled(self, features: Tensor, present: Tensor) -> Tensor:
+        """Flatten (B, C, F) features, with the usual ones where (B, C) `present` is false."""
         return features.where(present.unsqueeze(-1), self.usual).flatten(1)
 
 

@@ -13,6 +13,7 @@ from slicewise_core.data.studies.found import ONE_SIGNAL_PIXEL_IN, SIGNAL_LEVEL
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.estimators.torch_forms import Form, logits_form
 from slicewise_core.evaluation.subjects import LEAST_VOTES
+from slicewise_core.features.identity import identity
 from slicewise_core.features.sequences import PerSequence, unwrapped
 
 INSTEAD = "Use the checkpoint itself, with `slicewise predict` or `slicewise.load`."
@@ -51,15 +52,19 @@ class FromPixels(nn.Module):
         self.recipe, self.pooling = recipe, FromEvidence(recipe)
         self.sizes = sorted({each.view.size or 0 for each in recipe.extractors})
         self.takes_present = any(isinstance(each, PerSequence) for each in recipe.extractors)
+        # Members and folds often share an extractor, which the graph then holds once.
+        self.keys = [identity(unwrapped(each), recipe.device) for each in recipe.extractors]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        parts = []
-        for each in self.recipe.extractors:
-            pixels = inputs[self.sizes.index(each.view.size or 0)]
+        parts, done = [], dict[str, Tensor]()
+        for key, each in zip(self.keys, self.recipe.extractors, strict=True):
+            if key not in done:
+                pixels = inputs[self.sizes.index(each.view.size or 0)]
+                done[key] = each.of_each(pixels) if isinstance(each, PerSequence) else each(pixels)
             if isinstance(each, PerSequence):
-                parts.append(each.of_present(pixels, inputs[len(self.sizes)]))
+                parts.append(each.filled(done[key], inputs[len(self.sizes)]))
             else:
-                parts.append(each(pixels))
+                parts.append(done[key])
         return self.from_features(torch.cat(parts, 1), *inputs)
 
     def from_features(self, features: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -59,7 +59,7 @@ def export(
     check_file_target(target, (".onnx",), [checkpoint], overwrite)
     recipe = Saved.open(checkpoint, trust).recipe.requires_grad_(False)
     recipe.check_fitted()
-    logger.info("Device: cpu, where ONNX is traced and checked. This can take a minute.")
+    logger.info("Device: cpu, where ONNX is traced and checked. This can take minutes.")
     is_unet = isinstance(recipe, UNet)
     content, result = export_unet(recipe, _PREPARATION) if is_unet else _export_classifier(recipe)
     with atomic_path(target) as partial:
