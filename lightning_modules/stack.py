@@ -85,8 +85,18 @@ class Stack(Recipe):
                 member.calibrate(data)
         self.refitted = any(member.refitted for member in self.listed)
         if data.val:
-            self.weights.copy_(fit_blend(*self._held_out_votes()))
+            (votes, labels), voters = self._held_out_votes(), self._voters(data)
+            self.weights.zero_()[voters] = fit_blend(votes[..., voters], labels).to(self.device)
         self.calibrate(data)
+
+    def _voters(self, data: TrainingData) -> list[int]:
+        """The members that get a weight.
+
+        Lesion slices that a fit found itself were found with the frozen features. Heads on those
+        repeat the search's mistakes, which its labels reward, so the networks vote alone.
+        """
+        networks = [n for n, each in enumerate(self.listed) if not each.frozen_extractors()]
+        return networks if data.focal and networks else list(range(len(self.listed)))
 
     def _held_out_votes(self) -> tuple[Tensor, Tensor]:
         # Members may have been refitted on these rows since they scored them.

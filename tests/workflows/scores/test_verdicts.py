@@ -87,6 +87,16 @@ def test_study_labels_alone_teach_which_slices_show_the_lesion(heads, tmp_path):
     assert (predicted[new["path"]].to_numpy() == new["label"]).mean() > 0.95
 
 
+def test_heads_on_the_features_that_found_the_lesions_get_no_vote(heads, tmp_path):
+    cnn = {"class_path": "slicewise_core.features.network.SmallCNN", "init_args": {"size": 32}}
+    network = {"class_path": "lightning_modules.FineTune", "init_args": {"extractor": cnn}}
+    members = {"linear": LINEAR["model"], "network": network}
+    stack = {"model": {"class_path": "lightning_modules.Stack", "init_args": {"members": members}}}
+    by_study = heads.assign(label=np.where(heads["head"] % 2, "tumour", "normal"))
+    recipe = fitted(by_study, tmp_path, stack, **{"trainer.max_epochs": 4})[0].recipe
+    assert recipe.focal == ["tumour"] and recipe.weights[0] == 0 < recipe.weights[1]
+
+
 def test_a_named_pooling_is_kept_in_the_checkpoint(heads, tmp_path):
     model, metrics = fitted(heads, tmp_path, **{"model.pooling": "attention"})
     assert model.recipe.pooling.kind == "attention" and metrics["subjects"]["roc_auc"] == 1
