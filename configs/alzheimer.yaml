@@ -9,6 +9,7 @@ model:
       class_path: slicewise_core.features.morphometry.RegionalTissue
     # Of a volume's features the head gets the map of CSF, which validation favoured.
     ignore: ["*_ml", brain_fraction, alignment_*]
+    pooling: mean  # Every slice shows atrophy.
     steps:
       - {class_path: slicewise_core.estimators.reduction.CappedPCA, init_args: {n_components: 256}}
       - {class_path: slicewise_core.estimators.patients.PatientLDA}
