@@ -16,7 +16,7 @@ from bench.meter import Tally, metering
 from lightning_modules.stages import FitStage
 from slicewise.runs.config import load_config, shipped
 from slicewise.runs.job import Job
-from slicewise.workflows.doctor.checks import with_random_weights
+from slicewise.workflows.doctor.checks import add_masks, with_random_weights
 from slicewise_core.data.options import ReadOptions
 from slicewise_core.data.phantoms import write_phantoms
 from slicewise_core.data.slices import SliceSet
@@ -88,6 +88,7 @@ def lines(
     yield HEADER
     logging.disable(logging.WARNING)
     phantoms = write_phantoms(folder / "fits", subjects=16, slices=2, size=128)
+    add_masks(phantoms)
     seen = set()
     for name in recipes or shipped():
         if "model" not in (config := with_random_weights(load_config(name))):

@@ -101,7 +101,7 @@ def _recipe_outputs(
     places = device, torch.device("cpu")
     if isinstance(recipe, UNet):
         recipe.tuning = replace(recipe.tuning, slices_per_epoch=32)
-        _add_masks(source)
+        add_masks(source)
         job.trainers.fit(recipe, job.data, source.parent)
         depth = recipe.segmenter.architecture.depth
         pixels = torch.from_numpy(np.stack(slices))[:, None].repeat(1, depth, 1, 1)
@@ -111,7 +111,7 @@ def _recipe_outputs(
     return [torch.tensor(table.filter(like="p_").to_numpy()) for table in tables]
 
 
-def _add_masks(manifest: Path) -> None:
+def add_masks(manifest: Path) -> None:
     """Give each phantom a mask of what is bright in it."""
     table = pd.read_csv(manifest)
     table["mask"] = table["path"].str.replace(".png", "_mask.png")
