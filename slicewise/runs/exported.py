@@ -104,10 +104,6 @@ def _open(path: Path) -> tuple[Any, dict[str, Any]]:
         raise SlicewiseError(f"{path} is not from `slicewise export`.")
     if "finishing" in about:
         raise SlicewiseError(f"{path} outlines lesions. Give `slicewise segment` its checkpoint.")
-    if "finishing" in about:
-        raise SlicewiseError(
-            f"{path} outlines lesions. Use its checkpoint with `slicewise segment`."
-        )
     if about.get("format_version") != FORMAT_VERSION:
         raise SlicewiseError(
             f"{path} was exported in another format, by Slicewise {about['slicewise_version']}. "
