@@ -1,6 +1,6 @@
 """A fine-tune the usual way: timm's ResNet-18 at 224², in a plain loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import timm
 import torch
@@ -19,34 +19,40 @@ def read(files: Sequence[str]) -> Tensor:
     return torch.stack([_READ(Image.open(file)) for file in files])
 
 
-def new_network(classes: int, device: torch.device) -> nn.Module:
-    return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=classes).to(device)
+class PlainFineTune:
+    """Classifies (N, 1 or 3, 224, 224) bytes.
 
+    Args:
+        classes: How many there are.
+        device: Where it trains.
+        halved: Compute in bfloat16, with the channels last.
+    """
 
-def logits(network: nn.Module, images: Tensor) -> Tensor:
-    """On a GPU in bfloat16, as is usual there."""
-    device = next(network.parameters()).device
-    with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-        return network(_SCALE(images.to(device).expand(-1, 3, -1, -1) / 255)).float()
+    def __init__(self, classes: int, device: torch.device, halved: bool) -> None:
+        self.device, self.halved = device, halved
+        self.network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=classes)
+        layout = torch.channels_last if halved else torch.contiguous_format
+        self.network.to(device, memory_format=layout)
 
+    def logits(self, images: Tensor) -> Tensor:
+        colours = images.to(self.device).expand(-1, 3, -1, -1)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.halved):
+            return self.network(_SCALE(colours / 255)).float()
 
-def train(network: nn.Module, images: Tensor, labels: Tensor) -> Iterator[int]:
-    """Train by one-cycle AdamW, and yield each epoch as it ends."""
-    batches = -(-len(images) // BATCH_SIZE)
-    optimizer = torch.optim.AdamW(network.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, PEAK_RATE, EPOCHS * batches)
-    for epoch in range(EPOCHS):
-        network.train()
-        for rows in torch.randperm(len(images)).tensor_split(batches):
-            scores = logits(network, torch.stack([_MOVE(each) for each in images[rows]]))
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(scores, labels[rows].to(scores.device)).backward()
-            optimizer.step()
-            schedule.step()
-        yield epoch
+    def fit(self, images: Tensor, labels: Tensor) -> None:
+        """Train by one-cycle AdamW."""
+        batches = -(-len(images) // BATCH_SIZE)
+        optimizer = torch.optim.AdamW(self.network.train().parameters())
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, PEAK_RATE, EPOCHS * batches)
+        for _ in range(EPOCHS):
+            for rows in torch.randperm(len(images)).tensor_split(batches):
+                scores = self.logits(torch.stack([_MOVE(each) for each in images[rows]]))
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(scores, labels[rows].to(self.device)).backward()
+                optimizer.step()
+                schedule.step()
 
-
-@torch.inference_mode()
-def accuracy(network: nn.Module, images: Tensor, labels: Tensor) -> float:
-    scores = torch.cat([logits(network.eval(), each).cpu() for each in images.split(BATCH_SIZE)])
-    return float((scores.argmax(1) == labels).float().mean())
+    @torch.inference_mode()
+    def predict(self, images: Tensor) -> Tensor:
+        self.network.eval()
+        return torch.cat([self.logits(each).argmax(1).cpu() for each in images.split(BATCH_SIZE)])
