@@ -18,6 +18,7 @@ model:
               close_up: 96
           tuning:
             epochs: 14
+            patience: 14
             augmentation: 2
             scanner: 0.5
             freeze: 0.3

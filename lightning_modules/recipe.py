@@ -1,6 +1,5 @@
 """The base of every recipe: extractors, a head, a temperature and an outlier detector."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from datamodules.parts import SlicePart, TrainingData, image_features
 from lightning_modules import patients
 from lightning_modules.metrics import Evaluation
 from lightning_modules.saving import SavedRecipe
-from lightning_modules.stages import FitStage, Stage
+from lightning_modules.stages import FitStage
 from slicewise_core.data.covariates import Covariate
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.base import Extractor
@@ -35,13 +34,11 @@ class Recipe(SavedRecipe):
         pooling: How a subject's slices become a verdict; `auto` lets validation choose.
 
     Attributes:
-        refit: Whether it may learn from the validation part once that has calibrated it.
         is_member: Whether it is inside another recipe, which then does the pooling and covariates.
         trained_on_val: Whether the part that `Trainer.validate` is given was trained on.
     """
 
     is_member = trained_on_val = False
-    refit = True
 
     def __init__(self, extractors: Sequence[Extractor], pooling: Choice = "auto") -> None:
         super().__init__(extractors)
@@ -129,23 +126,13 @@ class Recipe(SavedRecipe):
             if extractor.learns and extractor is getattr(self, "extractor", None):
                 data.train.teach(extractor)
         self.temperature, self.held_out, self.operating_point = 1.0, None, None
-        self.refitted, self.pooling, self.fusion = False, Pooling(), None
+        self.pooling, self.fusion = Pooling(), None
         if self.pooling_choice == "attention" and not isinstance(data.train, SlicePart):
             raise SlicewiseError("Attention needs subjects, which only a SliceDataModule gives.")
         if not self.is_member:
             data = patients.with_lesion_labels(self, data)
             for recipe in self.recipes():
                 recipe.training_data, recipe.focal = data, [data.classes[n] for n in data.focal]
-
-    def make_plan(self, most_epochs: float = math.inf) -> list[Stage]:
-        """With no test part, each last stage goes on for a while with the validation part too."""
-        is_final, plan = self.training_data and self.training_data.is_final, []
-        for stage in super().make_plan(most_epochs):
-            goes_on = is_final and stage.is_last and stage.recipe.refit
-            plan += (
-                [stage, stage.refit()] if goes_on and not isinstance(stage, FitStage) else [stage]
-            )
-        return plan
 
     def take_inputs(self, sequences: Sequence[str]) -> None:
         """Give the extractors their first weights, and then a channel for each sequence."""

@@ -28,6 +28,7 @@ class Staged(Checkpointed):
         allows_bfloat16: Whether a network's own `precision` holds under a float32 Trainer.
         calibrates_checkpoints: Whether a checkpoint from amid the last stage can predict.
         learns_masks: Whether it learns the scans' masks, and needs no labels.
+        refit: Whether it may learn from the validation part once that has calibrated it.
         refitted: Whether the validation part was trained on in the end.
         plan: The stages of the present fit, by title.
         reused: The `Stage.snapshot` of stages that need not be trained again, by title.
@@ -36,8 +37,7 @@ class Staged(Checkpointed):
 
     optimizer: Callable[..., torch.optim.Optimizer] | None = None
     lr_scheduler: Callable[..., Any] | None = None
-    allows_bfloat16 = True
-    calibrates_checkpoints = True
+    allows_bfloat16 = calibrates_checkpoints = refit = True
     learns_masks = refitted = False
 
     def __init__(self) -> None:
@@ -55,7 +55,10 @@ class Staged(Checkpointed):
         raise NotImplementedError
 
     def make_plan(self, most_epochs: float = math.inf) -> list[Stage]:
-        """Order the stages for one fit, each cut down to `most_epochs`."""
+        """Order the stages for one fit, each cut down to `most_epochs`.
+
+        With no test part, each last stage goes on for a while with the validation part too.
+        """
         stages = [stage for stage in self.make_stages() if stage.epochs]
         for stage in stages:
             stage.epochs = int(min(stage.epochs, most_epochs))
@@ -64,14 +67,22 @@ class Staged(Checkpointed):
         for stage in [each for each in stages if each.from_pixels] or stages:
             stage.make_optimizer, stage.make_scheduler = self.optimizer, self.lr_scheduler
         # Heads without gradients come last, so that a fit which a limit ends can still fit them.
-        return sorted(stages, key=lambda stage: isinstance(stage, FitStage))
+        stages.sort(key=lambda stage: isinstance(stage, FitStage))
+        is_final, plan = self.training_data and self.training_data.is_final, []
+        for stage in stages:
+            plan.append(stage)
+            goes_on = is_final and stage.is_last and stage.recipe.refit
+            if goes_on and not isinstance(stage, FitStage):
+                plan.append(stage.refit())
+        return plan
 
     def begin_fit(self, data: TrainingData) -> None:
         """Take the classes and first weights. A recipe that is fitted goes on from its own."""
         torch.manual_seed(data.seed)
         self.training_data, self.read, self.data_digest = data, data.read, data.digest
         self.take_inputs(data.sequences)
-        self.warm_started, self.fitted, self.history = self.fitted, False, []
+        self.warm_started, self.history = self.fitted, []
+        self.fitted = self.refitted = False
         self.set_classes(data.classes)
 
     def take_inputs(self, sequences: Sequence[str]) -> None:

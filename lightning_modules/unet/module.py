@@ -41,6 +41,7 @@ class UNet(Staged):
         segmenter: Outlines scans.
     """
 
+    kept = (*Staged.kept, "refitted")
     learns_masks = True
     usage = "It outlines lesions, with `slicewise segment --ckpt_path`."
 
@@ -131,6 +132,14 @@ class UNet(Staged):
     def calibrate(self, data: TrainingData) -> None:
         self.fitted = True
 
+    def last_validation(self) -> dict[str, float]:
+        """Return the last `val_loss` and `val_dice` from before any refit."""
+        return {name: value for _, _, name, value in self.history if name.startswith("val_")}
+
+    @property
+    def _is_refitting(self) -> bool:
+        return bool(self.training_data and self.stage.is_refit)
+
     # Lightning's hooks
 
     def on_validation_epoch_start(self) -> None:
@@ -139,11 +148,13 @@ class UNet(Staged):
     def validation_step(self, batch: MaskBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         if not self.training_data:
             self.check_fitted()
-        if len(batch.pixels):  # This process may have no row of the batch.
+        if len(batch.pixels) and not self._is_refitting:  # This process may have no row of it.
             chances = self.segmenter(batch.pixels, quick=self.training_data is not None)
             self.overlaps.update(chances, batch.masks, batch.patients)
 
     def on_validation_epoch_end(self) -> None:
+        if self._is_refitting:  # The part is being trained on, so its earlier scores stand.
+            return self.log_dict(self.last_validation(), prog_bar=True, sync_dist=True)
         metrics = self.overlaps.compute("val", self.device)
         self.log_dict(metrics, prog_bar=True, sync_dist=True)
         if self.training_data:

@@ -52,6 +52,7 @@ class Segmentation(Task):
     overall = OVERALL
     ranked_by = ("dice", "median_dice", "slice_dice")
     scored = ScoredOutlines
+    refits_folds = True  # Masks are scarce, and nothing is calibrated on them.
 
     def check(self) -> None:
         data = self.job.data
@@ -84,6 +85,9 @@ class Segmentation(Task):
     def validation(self, recipe: UNet, data: SliceDataModule) -> dict[str, float]:
         if not len(data.split.val):
             return {}
+        if recipe.refitted:
+            dice = recipe.last_validation().get("val_dice")
+            return {} if dice is None else {"dice": dice}
         metrics = self.score(recipe, data, data.split.val, split_blocks(data), None).metrics((), 0)
         return {name: metrics[name] for name in OVERALL if metrics[name] is not None}
 

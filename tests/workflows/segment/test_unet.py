@@ -86,7 +86,9 @@ def test_crossval_keeps_the_ensemble_of_its_folds(patients, tiny, tmp_path):
         ["0", "1"],
         {},
     )
-    segmenter = UNet.load_from_checkpoint(tmp_path / "run/model.ckpt").segmenter
+    ensemble = UNet.load_from_checkpoint(tmp_path / "run/model.ckpt")
+    segmenter = ensemble.segmenter
+    assert ensemble.refitted
     pixels = torch.randint(256, (2, 6, 32, 32), dtype=torch.uint8)
     votes = [segmenter.logits(pixels / 255, number).softmax(1) for number in range(2)]
     assert not votes[0].allclose(votes[1])
@@ -95,6 +97,16 @@ def test_crossval_keeps_the_ensemble_of_its_folds(patients, tiny, tmp_path):
         slicewise.evaluate(tmp_path / "run/model.ckpt", patients, out=tmp_path / "t")["dice"]
         is None
     )
+
+
+def test_with_no_test_part_it_ends_on_the_validation_patients_too(patients, tiny, tmp_path):
+    settings = tiny | BRIEF | {"data.test_fraction": 0}
+    metrics = slicewise.fit("unet", patients, out=tmp_path / "run", settings=settings)
+    history = pd.DataFrame(UNet.load_from_checkpoint(tmp_path / "run/model.ckpt").history)
+    assert history[history[0] == "network refit"][2].tolist() == ["train_loss"]
+    assert metrics["validation"] == {"dice": history[history[2] == "val_dice"][3].iloc[-1]}
+    tested = slicewise.evaluate(tmp_path / "run/model.ckpt", patients, out=tmp_path / "test")
+    assert tested["dice"] is None and tested["as_given"]["n_subjects"] == 8
 
 
 def test_a_plain_trainer_fits_resumes_and_predicts(patients, tiny, tmp_path):
