@@ -131,7 +131,7 @@ class Staged(Checkpointed):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         labels = batch[1].long()
-        loss = self.stage.loss(self._stage_inputs(batch), labels)
+        loss = (self.stage.compiled_loss or self.stage.loss)(self._stage_inputs(batch), labels)
         if not isinstance(self.stage, FitStage):
             by_epoch: Any = {"on_step": False, "on_epoch": True, "batch_size": len(labels)}
             self.log("train_loss", loss, prog_bar=True, sync_dist=True, **by_epoch)

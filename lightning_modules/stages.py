@@ -35,6 +35,7 @@ class Stage:
         batch_size: Rows per step, over all devices together; `None` makes one batch.
         make_optimizer: The user's choice, in place of `optimizer`.
         make_scheduler: The user's choice, in place of the cosine.
+        compiled_loss: What training calls in place of `loss`, if anything.
         warm_up: The share of steps in which the learning rate rises, before it falls on a cosine.
     """
 
@@ -47,6 +48,7 @@ class Stage:
     warm_up = 0.0
     make_optimizer: Callable[..., torch.optim.Optimizer] | None = None
     make_scheduler: Callable[..., Any] | None = None
+    compiled_loss: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def __init__(self, recipe: Any, name: str, epochs: int) -> None:
         self.recipe = recipe

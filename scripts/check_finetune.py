@@ -8,9 +8,6 @@ fine-tune's leaves out its imports.
 """
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from bench import finetune_peer
+from bench import finetune_peer, folds
 from check_patients import write_studies
 
 from slicewise_core.data.slices import SliceSet
@@ -27,12 +24,8 @@ from slicewise_core.devices import default_device
 
 def recipe_errors(config: str, manifest: Path) -> pd.Series:
     """Fit a recipe, and tell for each test slice whether it is wrong."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "slicewise", "fit", "--config", config]
-        command += ["--data.source", str(manifest), "--out", f"{folder}/run"]
-        environment = os.environ | {"SLICEWISE_CACHE": f"{folder}/cache"}
-        subprocess.run(command, env=environment, check=True)
-        scored = pd.read_csv(f"{folder}/run/predictions.csv")
+    with folds.fitted(manifest, f"--config={config}") as run:
+        scored = pd.read_csv(run / "predictions.csv")
     return scored["label"] != scored["prediction"]
 
 
@@ -53,16 +46,6 @@ def plain_errors(manifest: Path, halved: bool) -> pd.Series:
     return pd.Series(model.predict(images[tested]) != labels[tested])
 
 
-def read_manifest(manifest: Path, by_lesion: bool, folder: Path) -> pd.DataFrame:
-    """Return the rows with absolute paths, and with each one's fold as `part`."""
-    if by_lesion:
-        return write_studies(manifest, "slices", folder)[1]
-    table = pd.read_csv(manifest, dtype={"subject": str}).rename(columns={"fold": "part"})
-    for column in table.columns.intersection(["path", "mask"]):
-        table[column] = [(manifest.parent / name).resolve() for name in table[column]]
-    return table
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -77,11 +60,12 @@ def main() -> None:
 
     lines = ["| Model | Fold | Slices | Errors | Accuracy | Seconds |", "|---|--:|--:|--:|--:|--:|"]
     with tempfile.TemporaryDirectory() as folder:
-        table = read_manifest(given.manifest, given.by_lesion, Path(folder))
-        parts, manifest = table.pop("part"), Path(folder, "manifest.csv")
+        table = folds.read_manifest(given.manifest)
+        if given.by_lesion:
+            _, table = write_studies(given.manifest, "slices", Path(folder))
+            table = table.rename(columns={"part": "fold"})
         for fold in given.folds:
-            table["split"] = np.where(parts == fold, "test", "train")
-            table.to_csv(manifest, index=False)
+            manifest = folds.write_split(table, fold, Path(folder))
             for model in given.models:
                 started = time.perf_counter()
                 if model in ("plain", "plain-bfloat16"):

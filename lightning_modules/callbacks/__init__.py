@@ -1,1 +1,1 @@
-"""The callbacks that every recipe brings to its Trainer, and those that `slicewise fit` adds."""
+"""The callbacks that every recipe brings to its Trainer, and those that a run may add."""

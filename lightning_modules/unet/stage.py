@@ -142,5 +142,9 @@ def mask_loss(logits: Tensor, masks: Tensor) -> Tensor:
     from segmentation_models_pytorch.losses import DiceLoss
 
     logits = logits.contiguous()
-    dice = DiceLoss("multiclass", classes=list(range(1, logits.shape[1])), smooth=1.0)
-    return cross_entropy(logits, masks) + dice(logits, masks)
+    # By label and not by `classes`, whose list of indices would make the host wait for the device.
+    is_label = masks[:, None] == torch.arange(1, logits.shape[1], device=masks.device).view(
+        -1, 1, 1
+    )
+    dice = DiceLoss("multilabel", from_logits=False, smooth=1.0)
+    return cross_entropy(logits, masks) + dice(logits.softmax(1)[:, 1:], is_label)

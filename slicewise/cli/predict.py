@@ -1,15 +1,15 @@
 """The `predict` command. It imports Lightning only for a checkpoint."""
 
-import sys
 from argparse import ArgumentError
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import pandas as pd
 from jsonargparse import ArgumentParser
 
 from slicewise.cli.arguments import add_out, add_trust, new_parser, take_configs
+from slicewise.cli.imports import import_lightning_without_extras, without_wandb
 from slicewise.cli.printing import print_table
 from slicewise.runs.config import Config, load_config
 from slicewise.runs.exported import is_exported
@@ -23,9 +23,11 @@ _MOST_LISTED = 20
 def predict(args: list[str]) -> None:
     given, config = _parse(args)
     outputs = Outputs(given.out, given.report, given.overwrite)
-    # A user's own classes and loggers may need W&B.
+    # A user's own classes and loggers may need any library.
     is_plain = not given.trust and set(config["trainer"]) <= {"accelerator"}
-    with _without_wandb() if is_plain else nullcontext():
+    if is_plain and not is_exported(given.ckpt_path):
+        import_lightning_without_extras()
+    with without_wandb() if is_plain else nullcontext():
         prediction = predict_into(outputs, given.ckpt_path, config, given.trust)
     if not is_exported(given.ckpt_path):
         from slicewise_core import distributed
@@ -67,18 +69,6 @@ def _parse(args: list[str]) -> tuple[Any, Config]:
     # Defaults would hide how the model reads its files.
     named = parser.parse_args(rest, defaults=False).as_dict()
     return given, load_config([config, {key: named.get(key, {}) for key in ("data", "trainer")}])
-
-
-@contextmanager
-def _without_wandb() -> Iterator[None]:
-    """Keep timm from importing W&B, which takes half a second and serves no prediction."""
-    modules: dict[str, Any] = sys.modules
-    modules.setdefault("wandb", None)  # Python's mark for a module that cannot be imported.
-    try:
-        yield
-    finally:
-        if modules["wandb"] is None:
-            del modules["wandb"]
 
 
 def _print(prediction: Prediction, outputs: Outputs) -> None:

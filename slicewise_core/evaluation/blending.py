@@ -2,8 +2,6 @@
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
-from scipy.special import log_softmax
 from torch import Tensor
 
 # The pull towards equal weights, in units of summed log loss. Validation parts are small.
@@ -12,6 +10,9 @@ _PULL = 20.0
 
 def fit_blend(log_probabilities: Tensor, labels: Tensor) -> Tensor:
     """The (M,) weights, none negative, under which (N, K, M) held-out votes have least log loss."""
+    from scipy.optimize import minimize  # Slow to import, and `predict` has no use for it.
+    from scipy.special import log_softmax
+
     votes, truth = log_probabilities.double().cpu().numpy(), labels.cpu().numpy()
     equal = np.full(votes.shape[-1], 1 / votes.shape[-1])
 

@@ -23,8 +23,8 @@ for source, folder in zip(sys.argv[1::2], sys.argv[2::2]):
 """
 
 
-# tests/workflows/segment does the same for `unet`.
-CLASSIFIERS = {name: path for name, path in shipped().items() if name != "unet"}
+# tests/workflows/segment does the same for `unet`; `compile` takes minutes with its own backend.
+CLASSIFIERS = {name: path for name, path in shipped().items() if name not in ("unet", "compile")}
 
 
 def shrink(node):

@@ -14,7 +14,7 @@ from slicewise.runs.config import load_config
 from slicewise.runs.job import Job
 from slicewise_core.errors import SlicewiseError
 from slicewise_core.features.fesae import FESAEFeatures
-from slicewise_core.specs import describe
+from slicewise_core.specs import build, describe
 
 SMALL = {"model.hidden_sizes": [32, 16, 8], "trainer.max_epochs": 2}
 SMALL_CNN = {
@@ -176,3 +176,21 @@ def test_each_stages_step_stays_on_a_gpu_and_never_waits_for_it(name, make, data
             else:
                 inputs = stage.encode(torch.zeros(8, len(model.feature_names), device="cuda"))
             assert stage.loss(inputs, labels).is_cuda and stage.scores(inputs).shape == (8, 4)
+
+
+@pytest.mark.parametrize("recipe", ["fesae", "network"])
+def test_a_compiled_loss_trains_the_same_weights(recipe, make, data, trainer):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    (callback,) = build(load_config("compile")["trainer"]["callbacks"])
+    callback.backend = backend
+    plain, compiled = make(recipe), make(recipe)
+    options = {"max_epochs": 1, "logger": False, "enable_checkpointing": False}
+    trainer(**options).fit(plain, data)
+    trainer(callbacks=[callback], **options).fit(compiled, data)
+    assert len(graphs) >= len(compiled.plan)
+    torch.testing.assert_close(list(compiled.parameters()), list(plain.parameters()))

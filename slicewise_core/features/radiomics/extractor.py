@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 
 import pandas as pd
 import torch
@@ -115,15 +116,19 @@ class Radiomics(_RegionExtractor):
         if masks is None:
             masks = self.segmenter(slices)
         slices, masks, spacing = _one_channel(slices, masks, spacing)
-        blocks, inner = [self.measure(slices, masks, spacing)], masks
-        for radius in self.rings:
-            outer = dilate(masks, radius)
-            ring = self.measure_ring(slices, outer & ~inner, spacing)
-            blocks.append(ring[:, len(names.SHAPE[2]) :])
-            inner = outer
+        blocks = [self.measure(slices, masks, spacing)]
+        if self.rings:
+            blocks += self._ring_features(slices, masks, spacing)
         if self.position:
             blocks.append(placing.position_features(slices, masks))
         return torch.cat(blocks, 1)
+
+    def _ring_features(self, slices: Tensor, masks: Tensor, spacing: Tensor) -> list[Tensor]:
+        """All rings go in one batch, since each measurement waits for the device."""
+        discs, count = [masks, *(dilate(masks, radius) for radius in self.rings)], len(self.rings)
+        rings = torch.cat([outer & ~inner for inner, outer in pairwise(discs)])
+        features = self.measure_ring(slices.repeat(count, 1, 1), rings, spacing.repeat(count, 1))
+        return list(features[:, len(names.SHAPE[2]) :].tensor_split(count))
 
 
 class Radiomics3D(_RegionExtractor):

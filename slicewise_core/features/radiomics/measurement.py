@@ -23,7 +23,7 @@ MAX_WAVELET_LEVELS = 8
 
 # Elements worked on at once: few enough for a CPU's cache, and enough to keep a GPU busy.
 _CPU_BUCKET = 2**20
-_GPU_BUCKET = 2**24
+_GPU_BUCKET = 2**25
 # Spare grey levels up to this many cost a GPU less than being asked how many there are.
 _FEW_LEVELS = 64
 

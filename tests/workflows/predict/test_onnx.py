@@ -27,6 +27,13 @@ def exported(checkpoint):
     return checkpoint.with_suffix(".onnx")
 
 
+def test_a_checkpoint_is_spared_the_extras_of_torchmetrics(checkpoint, ward, tmp_path):
+    line = ["predict", "--ckpt_path", checkpoint, "--data.source", ward / "new.csv"]
+    line += ["--out", tmp_path / "out.csv", "--data.skip_bad=true"]
+    done = subprocess.run([sys.executable, "-c", PROGRAM, *line], capture_output=True, check=True)
+    assert done.stdout.splitlines()[-1] == b"0 ['lightning', 'sklearn', 'torch']"
+
+
 def test_it_gives_the_checkpoints_tables_without_torch(exported, checkpoint, ward, tmp_path):
     line = ["predict", "--ckpt_path", exported, "--data.source", ward / "new.csv"]
     line += ["--report", tmp_path, "--data.skip_bad=true", "--trainer.accelerator=cpu"]
