@@ -1,4 +1,4 @@
-# The strongest for a CPU: a ConvNeXt that learns from any masks, stacked with FESAE and an SVM.
+# The strongest for a CPU: two ConvNeXts that learn from any masks, stacked with FESAE and an SVM.
 model:
   class_path: lightning_modules.Stack
   init_args:
@@ -24,6 +24,20 @@ model:
             freeze: 0.3
             freeze_depthwise: true
             averaged_epochs: 3
+      unfrozen:
+        class_path: lightning_modules.FineTune
+        init_args:
+          extractor:
+            class_path: slicewise_core.features.backbone.Backbone
+            init_args:
+              name: convnext_atto.d2_in1k
+              size: 128
+              trainable: true
+              crop: true
+              mirror: true
+              lesion_map: true
+              close_up: 96
+          tuning: {epochs: 10, freeze_depthwise: true}
       fesae:
         class_path: lightning_modules.FESAE
         init_args:
