@@ -19,13 +19,14 @@ class Stack(Recipe):
     """Trains several recipes, and weighs their log probabilities by their held-out predictions.
 
     Args:
-        members: The recipes, by name.
+        members: The recipes, by name. `None` leaves one out.
         pooling: How a subject's slices become a verdict; `auto` lets validation choose.
     """
 
     weights: Tensor
 
     def __init__(self, members: dict[str, Any], pooling: Choice = "auto") -> None:
+        members = {name: each for name, each in members.items() if each is not None}
         if not members or not all(isinstance(each, Recipe) for each in members.values()):
             raise ValueError("members must map names to recipes.")
         super().__init__(

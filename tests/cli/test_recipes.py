@@ -13,6 +13,7 @@ from slicewise.cli.main import main
 from slicewise.runs.config import load_config, read_yaml, shipped, to_yaml
 from slicewise_core.data.phantoms import write_phantoms
 from slicewise_core.data.slices import SliceSet
+from slicewise_core.specs import build, describe
 
 PREDICT_ALL = """
 import sys
@@ -81,6 +82,11 @@ def test_the_vote_is_scored_beside_its_members_and_its_network_exports_embedding
     run("features", "--ckpt_path", checkpoint, "--data.source", runs / "scans", "--out", out)
     expected = slicewise.load(checkpoint).features(SliceSet.open(runs / "scans"))
     np.testing.assert_allclose(pd.read_csv(out).filter(like="embedding_"), expected, atol=1e-5)
+
+
+def test_a_member_is_left_out_by_null():
+    config = shrink(load_config("best", settings={"model.members.unfrozen": None}))
+    assert build(describe(build(config["model"]))).names == ["network", "fesae", "svm"]
 
 
 def test_recipes_lists_each_with_its_description(run):
