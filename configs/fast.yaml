@@ -9,7 +9,6 @@ model:
         size: 128
         trainable: true
         crop: true
-        mirror: true
         lesion_map: true
     tuning:
       epochs: 5
