@@ -142,9 +142,7 @@ def _run_fold(
         data, recipe = job.data.with_split(split), job.new_model()
         with parent.child(f"fold-{name}", parent.config) as tracker:
             started, root = time.perf_counter(), folder.path / f"fold-{number}"
-            untested = data.with_split(replace(split, test=split.test[:0]))
-            learned = untested if task.refits_folds else data
-            job.trainers.fit(recipe, learned, root, latest, loggers=tracker.loggers)
+            job.trainers.fit(recipe, data, root, latest, loggers=tracker.loggers)
             seconds = time.perf_counter() - started
             task.after_fit(recipe, data)
             task.prepare(recipe, data, split.test)

@@ -25,13 +25,11 @@ class Task(ABC):
         overall: The names of the scores that sum a run up. The first is its headline.
         ranked_by: The validation scores that can rank a sweep. The first does so by default.
         scored: The class of its predictions.
-        refits_folds: Whether a fold's model ends by learning from its validation part too.
     """
 
     overall: tuple[str, ...]
     ranked_by: tuple[str, ...]
     scored: type[Scored]
-    refits_folds = False
 
     def __init__(self, job: Job) -> None:
         self.job = job

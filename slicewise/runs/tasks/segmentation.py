@@ -52,7 +52,6 @@ class Segmentation(Task):
     overall = OVERALL
     ranked_by = ("dice", "median_dice", "slice_dice")
     scored = ScoredOutlines
-    refits_folds = True  # Masks are scarce, and nothing is calibrated on them.
 
     def check(self) -> None:
         data = self.job.data

@@ -86,9 +86,7 @@ def test_crossval_keeps_the_ensemble_of_its_folds(patients, tiny, tmp_path):
         ["0", "1"],
         {},
     )
-    ensemble = UNet.load_from_checkpoint(tmp_path / "run/model.ckpt")
-    segmenter = ensemble.segmenter
-    assert ensemble.refitted
+    segmenter = UNet.load_from_checkpoint(tmp_path / "run/model.ckpt").segmenter
     pixels = torch.randint(256, (2, 6, 32, 32), dtype=torch.uint8)
     votes = [segmenter.logits(pixels / 255, number).softmax(1) for number in range(2)]
     assert not votes[0].allclose(votes[1])
