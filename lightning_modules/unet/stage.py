@@ -143,8 +143,7 @@ def mask_loss(logits: Tensor, masks: Tensor) -> Tensor:
 
     logits = logits.contiguous()
     # By label and not by `classes`, whose list of indices would make the host wait for the device.
-    is_label = masks[:, None] == torch.arange(1, logits.shape[1], device=masks.device).view(
-        -1, 1, 1
-    )
+    labels = torch.arange(1, logits.shape[1], device=masks.device)
+    is_label = masks[:, None] == labels.view(-1, 1, 1)
     dice = DiceLoss("multilabel", from_logits=False, smooth=1.0)
     return cross_entropy(logits, masks) + dice(logits.softmax(1)[:, 1:], is_label)

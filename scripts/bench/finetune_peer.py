@@ -32,7 +32,7 @@ class PlainFineTune:
         self.device, self.halved = device, halved
         self.network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=classes)
         layout = torch.channels_last if halved else torch.contiguous_format
-        self.network.to(device, memory_format=layout)
+        self.network.to(device).to(memory_format=layout)
 
     def logits(self, images: Tensor) -> Tensor:
         colours = images.to(self.device).expand(-1, 3, -1, -1)

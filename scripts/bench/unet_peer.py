@@ -37,10 +37,8 @@ def read_patient(scans: pd.DataFrame, sequences: list[str]) -> tuple[Tensor, Ten
 def train(images: Tensor, masks: Tensor) -> torch.nn.Module:
     """Half of each batch has a lesion. A GPU computes in bfloat16, as is usual there."""
     network = UNet(2, images.shape[1], 1, (16, 32, 64), (2, 2), num_res_units=2).to(images.device)
-    optimizer, criterion = (
-        torch.optim.AdamW(network.parameters()),
-        DiceCELoss(sigmoid=True, batch=True),
-    )
+    optimizer = torch.optim.AdamW(network.parameters())
+    criterion = DiceCELoss(sigmoid=True, batch=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, PEAK_RATE, STEPS)
     has_lesion = masks.flatten(1).any(1)
     chances = 1 / has_lesion.long().bincount()[has_lesion.long()]
