@@ -7,6 +7,8 @@ from slicewise_core.errors import SlicewiseError
 # Bounds on the typical lead of the best score over the next, once scaled. At the lower one
 # the probabilities are all but flat, yet float32 still ranks the classes.
 _LEAD_BOUNDS = (1e-2, 1e4)
+# A smaller lead is a tie, as an SVM gives far from its data. Scaling it up would overflow the rest.
+_LEAST_LEAD = 1e-12
 _BISECTIONS = 32
 
 
@@ -31,7 +33,7 @@ def fit_temperature(scores: Tensor, labels: Tensor) -> float:
     # No temperature changes the loss of a row that gives its label a probability of 0 or 1.
     movable = true_gaps.isfinite() & leads.isfinite()
     gaps, true_gaps = gaps[movable], true_gaps[movable]
-    leads = leads[movable & (leads > 0)]
+    leads = leads[movable & (leads > _LEAST_LEAD)]
     if len(leads) == 0:
         return 1.0
 

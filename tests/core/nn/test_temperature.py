@@ -51,3 +51,7 @@ def test_rows_that_no_temperature_can_change_are_ignored():
 def test_scores_that_are_not_numbers_are_refused():
     with pytest.raises(SlicewiseError, match="not numbers"):
         fit_temperature(torch.tensor([[0.0, torch.nan]]), torch.tensor([0]))
+
+
+def test_leads_that_are_only_rounding_set_no_temperature():
+    assert fit_temperature(torch.tensor([[-1e-39, 1e-39]]), torch.tensor([1])) == 1
