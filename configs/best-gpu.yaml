@@ -1,4 +1,4 @@
-# The strongest for an 8 GB card: the members of `best`, and a ConvNeXt-Tiny from ImageNet-22k.
+# `best` for an 8 GB card: its members, and a ConvNeXt-Tiny from ImageNet-22k.
 model:
   class_path: lightning_modules.Stack
   init_args:
